@@ -1,0 +1,1 @@
+"""The caller's side: calls, executors, clients and runs."""

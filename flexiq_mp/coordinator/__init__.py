@@ -1,0 +1,1 @@
+"""The loop that joins scheduling, store and pool."""

@@ -1,0 +1,39 @@
+"""Users' data as the engine sees it: bytes that it moves and never opens."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from flexiq_mp.blobs import Blob
+
+
+class Parcel(NamedTuple):
+    """Something pickled. What is too large for a socket or a row lies in `blob`."""
+
+    data: bytes
+    blob: Blob | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.data) + (self.blob.size if self.blob else 0)
+
+
+class Block(NamedTuple):
+    """The items or results `start` to `stop`, out of a parcel whose first value is `origin`."""
+
+    start: int
+    stop: int
+    origin: int
+    parcel: Parcel
+
+
+class ErrorRecord(NamedTuple):
+    """An exception, readable without unpickling. `pickled` is None for errors of our own."""
+
+    type_name: str
+    message: str
+    traceback: str = ""
+    pickled: Parcel | None = None
+
+    def __str__(self) -> str:
+        return f"{self.type_name}: {self.message}" if self.message else self.type_name

@@ -1,0 +1,1 @@
+"""Turning functions, items, results and exceptions into parcels and back."""

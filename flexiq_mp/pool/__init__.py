@@ -1,0 +1,1 @@
+"""Pools: each takes batches and answers with outcomes."""

@@ -1,0 +1,1 @@
+"""The SQLite store, its large files and the ownership of runs."""

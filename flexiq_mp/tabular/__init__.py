@@ -1,0 +1,1 @@
+"""Reading and writing CSV. The engine knows nothing of it."""
