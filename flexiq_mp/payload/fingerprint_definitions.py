@@ -1,0 +1,185 @@
+"""What counts about functions, classes and modules: the user's by content, libraries by name."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
+from importlib.machinery import ModuleSpec
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+from flexiq_mp.payload.fingerprint_bytecode import Import, read
+from flexiq_mp.payload.fingerprint_graph import Shape
+from flexiq_mp.payload.fingerprint_imports import imported_modules, is_library, module_content
+from flexiq_mp.payload.fingerprint_values import (
+    attributes,
+    is_library_export,
+    qualified_name,
+    value_shape,
+)
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_READS_ANY_GLOBAL = {"globals", "eval", "exec"}
+
+# Caches, line numbers, and what is derived from the rest of the class.
+_INCIDENTAL_MEMBERS = {
+    "__annotate__",
+    "__annotate_func__",
+    "__annotations__",
+    "__annotations_cache__",
+    "__dict__",
+    "__firstlineno__",
+    "__module__",
+    "__pydantic_core_schema__",
+    "__pydantic_parent_namespace__",
+    "__pydantic_serializer__",
+    "__pydantic_setattr_handlers__",
+    "__pydantic_validator__",
+    "__slotnames__",
+    "__static_attributes__",
+    "__weakref__",
+    "_abc_impl",
+    "_value2member_map_",
+}
+
+
+class Definitions:
+    """Gives the shapes for one fingerprint."""
+
+    def __init__(self, root: object) -> None:
+        self.has_bytecode = False
+        self._root = root
+        self._bindings: dict[tuple[str, int], Shape] = {}
+        self._sources: dict[str, _Source] = {}
+
+    def shape(self, obj: Any) -> Shape:
+        kind = type(obj)
+        if kind is FunctionType:
+            return self._function(obj)
+        if kind is CodeType:
+            self.has_bytecode = True
+            reading = read(obj)
+            return Shape("code", [reading.digest, *reading.constants])
+        if kind is _Source:
+            return self._source(obj)
+        if issubclass(kind, type):
+            return _class(obj)
+        if _is_user_module(obj):
+            return self._whole_module(attributes(obj))
+        return value_shape(obj)
+
+    def _function(self, fn: FunctionType) -> Shape:
+        if is_library_export(fn):
+            return Shape("library", [qualified_name(fn)])
+        code, namespace = fn.__code__, fn.__globals__
+        cells: dict[str, CellType] = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
+        if namespace is vars(functools):
+            cells.pop("cache_token", None)  # singledispatch's note of the ABC caches' age
+        captured = [fn.__name__, fn.__defaults__, fn.__kwdefaults__, vars(fn), cells]
+        if is_library(namespace):  # such as a decorator's wrapper around the user's function
+            return Shape("library closure", [namespace["__name__"], code.co_qualname, *captured])
+        reached = list(self._reached(code, namespace))
+        return Shape("function", [code, fn.__doc__, _annotations(fn), *captured, *reached])
+
+    def _reached(self, code: CodeType, namespace: dict[str, Any]) -> Iterator[object]:
+        reading = read(code)
+        for path in sorted(reading.paths):
+            if path[0] in namespace:
+                yield path, self._follow(namespace, path)
+            elif path[0] in _READS_ANY_GLOBAL and namespace.get("__name__") != "__main__":
+                # A script's function travels with only the globals that it names.
+                yield self._whole_module(namespace)
+        yield from self._imported(reading.imports, namespace.get("__package__"))
+        for statement in sorted(reading.imports):
+            if statement.module == "__main__":
+                script = attributes(sys.modules["__main__"])
+                yield [self._binding(script, name) for name in code.co_names if name in script]
+
+    def _follow(self, namespace: dict[str, Any], path: tuple[str, ...]) -> object:
+        """What `module.submodule.name` stands for, so that the rest of a module does not count."""
+        name = path[0]
+        for attribute in path[1:]:
+            value = namespace[name]
+            if not _is_user_module(value) or attribute not in attributes(value):
+                break
+            namespace, name = attributes(value), attribute
+        return self._binding(namespace, name)
+
+    def _binding(self, namespace: dict[str, Any], name: str) -> object:
+        """A global's value, as a part with a readable name."""
+        value = namespace[name]
+        if issubclass(type(value), type | ModuleType) or (value is self._root and callable(value)):
+            return value
+        part = _part_name("value", namespace.get("__name__"), name)
+        if type(value) is FunctionType or (callable(value) and "__wrapped__" in attributes(value)):
+            own_name = getattr(value, "__qualname__", "")
+            if own_name.isidentifier():
+                part = _part_name("function", value.__module__, own_name)
+            else:
+                part = _part_name("function", namespace.get("__name__"), name)
+        return self._bindings.setdefault((part, id(value)), Shape("global", [value], part))
+
+    def _whole_module(self, namespace: dict[str, Any]) -> Shape:
+        names = sorted(name for name in namespace if not _is_module_bookkeeping(name))
+        members = [(name, self._binding(namespace, name)) for name in names]
+        return Shape("user module", [namespace.get("__name__"), *members])
+
+    def _imported(self, statements: Iterable[Import], package: str | None) -> list["_Source"]:
+        specs = {
+            name: spec
+            for statement in statements
+            if statement.module != "__main__"
+            for name, spec in imported_modules(statement, package)
+        }
+        return [
+            self._sources.setdefault(name, _Source(name, specs[name])) for name in sorted(specs)
+        ]
+
+    def _source(self, source: "_Source") -> Shape:
+        content = module_content(source.spec)
+        statements = read(content).imports if isinstance(content, CodeType) else ()
+        is_package = source.spec.submodule_search_locations is not None
+        package = source.name if is_package else source.name.rpartition(".")[0]
+        imported = self._imported(statements, package)
+        return Shape("source", [content, *imported], f"module {source.name}")
+
+
+class _Source:
+    """A module that a function imports as it runs. Its file counts, whether or not it is loaded."""
+
+    def __init__(self, name: str, spec: ModuleSpec) -> None:
+        self.name = name
+        self.spec = spec
+
+
+def _class(cls: type) -> Shape:
+    is_native = cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE
+    if is_native or is_library_export(cls):
+        return Shape("library", [qualified_name(cls)])
+    members = {name: value for name, value in vars(cls).items() if name not in _INCIDENTAL_MEMBERS}
+    if "__dataclass_fields__" in members and str(cls.__doc__).startswith(f"{cls.__name__}("):
+        members.pop("__doc__", None)  # generated from the defaults' reprs, addresses and all
+    # Methods may move. The order of other attributes can be that of fields or columns.
+    methods = sorted(name for name, value in members.items() if type(value) is FunctionType)
+    members |= {name: members.pop(name) for name in methods}
+    children = [qualified_name(cls), type(cls), cls.__bases__, _annotations(cls), members]
+    return Shape("class", children, _part_name("class", cls.__module__, cls.__qualname__))
+
+
+def _annotations(owner: type | FunctionType) -> dict[str, Any] | None:
+    try:
+        return inspect.get_annotations(owner)
+    except Exception:  # from Python 3.14 they are evaluated here, and may name what is undefined
+        return None
+
+
+def _is_user_module(obj: object) -> bool:
+    return issubclass(type(obj), ModuleType) and not is_library(attributes(obj))
+
+
+def _is_module_bookkeeping(name: str) -> bool:
+    return name[:2] == name[-2:] == "__" and name not in ("__all__", "__getattr__", "__version__")
+
+
+def _part_name(kind: str, module: str | None, name: str) -> str:
+    return f"{kind} {name}" if module in (None, "__main__") else f"{kind} {module}.{name}"

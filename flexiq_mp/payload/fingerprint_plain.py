@@ -1,0 +1,69 @@
+"""Encodes nests of built-in values at C speed, the same way whenever they are equal.
+
+marshal does the work. Up to version 2 it records neither sharing nor interning, and it sorts
+sets. It also takes any buffer for bytes, so types are checked first, a whole level at a time.
+"""
+
+import marshal
+from collections.abc import Iterable
+from itertools import chain, compress, repeat
+from operator import ne
+from typing import Any
+
+_TEXT_FLOATS = 1  # slower, but writes every NaN alike
+_BINARY_FLOATS = 2
+
+NUMBERS = frozenset({type(None), bool, int, float})
+STRINGS = frozenset({str, bytes})
+CONTAINERS = frozenset({tuple, list, dict, set, frozenset})
+_SIZED = STRINGS | CONTAINERS
+_PLAIN = NUMBERS | _SIZED
+
+# marshal writes a shared value once per use. These limits keep it from cycles and from a large
+# value that many elements share.
+_MOST_LEVELS = 8
+_MOST_LENGTH_PER_ELEMENT = 512
+
+
+def encode_scalars(scalars: list[Any]) -> bytes:
+    return marshal.dumps(scalars, _TEXT_FLOATS)
+
+
+def encode(container: Any) -> bytes | None:
+    """The bytes of a container, or None unless it holds only plain data."""
+    version = _marshal_version(container)
+    return None if version is None else marshal.dumps(container, version)
+
+
+def encode_each(items: list[Any]) -> list[bytes] | None:
+    """The bytes of each item, or None unless all are plain data."""
+    version = _marshal_version(items)
+    return None if version is None else list(map(marshal.dumps, items, repeat(version)))
+
+
+def _marshal_version(container: Any) -> int | None:
+    version = _BINARY_FLOATS
+    allowance = _MOST_LENGTH_PER_ELEMENT * len(container)
+    level = [container]
+    for _ in range(_MOST_LEVELS):
+        kinds = set(map(type, level))
+        if not kinds <= _PLAIN:
+            return None
+        allowance -= sum(map(len, _select(level, kinds, _SIZED)))
+        if allowance < 0:
+            return None
+        floats = _select(level, kinds, {float})
+        if any(map(ne, floats, floats)):
+            version = _TEXT_FLOATS
+        if kinds.isdisjoint(CONTAINERS):
+            return version
+        dict_values = map(dict.values, _select(level, kinds, {dict}))
+        level = list(chain.from_iterable(chain(_select(level, kinds, CONTAINERS), dict_values)))
+    return None
+
+
+def _select(level: list[Any], kinds: set[type], wanted: Iterable[type]) -> list[Any]:
+    present = kinds.intersection(wanted)
+    if present == kinds:
+        return level
+    return list(compress(level, map(present.__contains__, map(type, level)))) if present else []
