@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from flexiq_mp.blobs import Blob
@@ -37,3 +38,31 @@ class ErrorRecord(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.type_name}: {self.message}" if self.message else self.type_name
+
+
+class Fault(NamedTuple):
+    """One failed attempt."""
+
+    at: int
+    error: ErrorRecord
+    crashed: bool = False
+
+
+class DeadLetter(NamedTuple):
+    at: int
+    error: ErrorRecord
+    attempts: int
+
+
+class Outcomes(NamedTuple):
+    """All that is recorded of a node's items from `start` to `stop`."""
+
+    step: str
+    has_children: bool  # False also for a fan-out that was never expanded
+    start: int
+    stop: int
+    results: Sequence[Block]
+    dead: Sequence[DeadLetter]
+    items: Sequence[Block]  # at least those that have no result
+    unfinished: ErrorRecord  # why the others have neither a result nor a dead letter
+    released: Sequence[tuple[int, int]] = ()  # delivered and dropped

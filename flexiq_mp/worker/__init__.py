@@ -1,1 +1,3 @@
 """What runs in a worker process."""
+
+is_this_process = False

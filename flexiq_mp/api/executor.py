@@ -1,0 +1,221 @@
+"""The executor: a pool of its own, with a throttle in front."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
+
+from flexiq_mp import system
+from flexiq_mp.api.front import Front
+from flexiq_mp.api.host import Host, Launch, thread_share
+from flexiq_mp.api.recipe import Initializer, Recipe
+from flexiq_mp.api.venue import Venue
+from flexiq_mp.channel.messages import Limits
+from flexiq_mp.errors import OptionError, RequestRejectedError
+from flexiq_mp.options import (
+    DEFAULT_QUEUE,
+    TaskOptions,
+    Throttle,
+    check_callable,
+    check_name,
+    check_optional_integer,
+)
+from flexiq_mp.pool.local import LocalPool
+from flexiq_mp.pool.protocol import Pool
+from flexiq_mp.status import Stats
+from flexiq_mp.store.database import Store, StorePath, default_path
+
+if TYPE_CHECKING:
+    from flexiq_mp.api.futures import Futures
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Executor(Front, concurrent.futures.Executor):
+    """Leaving its `with` block waits for all runs, unless an exception is leaving it."""
+
+    def __init__(
+        self,
+        store: StorePath | None = None,
+        *,
+        workers: int | None = None,
+        throttle: Throttle | None = None,
+        queues: Mapping[str, Throttle] | None = None,
+        pool: Pool | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        max_tasks_per_child: int | None = None,
+        max_worker_memory: int | None = None,
+        max_workers: int | None = None,
+    ) -> None:
+        if isinstance(store, int):
+            raise OptionError(f"the first argument is the store: write Executor(workers={store})")
+        self._throttles = _throttles(throttle, queues)
+        size = _pool_size(_workers(workers, max_workers, pool), self._throttles)
+        limits = Limits(
+            thread_share(size),
+            check_optional_integer("max_tasks_per_child", max_tasks_per_child, 1),
+            check_optional_integer("max_worker_memory", max_worker_memory, 1),
+        )
+        prepared = _initializer(initializer, initargs, is_inline=not (pool or size))
+        opened = Store(store)
+        self._host = Host(pool or (LocalPool(size) if size else None), self._throttles, limits)
+        self._venues = [Venue(opened, self._host, prepared)]
+        self._lock = threading.RLock()
+        self._max_workers = max(1, size)  # Libraries such as Dask size their work by this.
+        self._closer = _Closer(self._host, self._venues)
+        weakref.finalize(self, self._closer.close, wait=False).atexit = False
+
+    def stats(self) -> Stats:
+        coordinator = self._host.coordinator
+        if coordinator is None:
+            return Stats(0, 0, 0, ())
+        stats = coordinator.engine.dispatcher.stats
+        return coordinator.call(stats) if coordinator.is_running else stats()
+
+    def submit(
+        self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> concurrent.futures.Future[T]:
+        return (self._closer.futures or self._start_futures()).submit(fn, args, kwargs)
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[T]:
+        """As in `concurrent.futures`. Batches size themselves, so `chunksize` is only checked."""
+        from flexiq_mp.api.executor_map import executor_map
+
+        return executor_map(self._venues[0], fn, iterables, timeout, chunksize, buffersize)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        try:
+            self._closer.close(wait=wait, cancel_futures=cancel_futures)
+        except BaseException:
+            self._closer.close(wait=True, interrupt=True)
+            raise
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> Literal[False]:
+        if kind is None:
+            self.shutdown()
+        else:
+            self._closer.close(wait=True, interrupt=True)
+        return False
+
+    def _start_futures(self) -> Futures:
+        from flexiq_mp.api.futures import Futures
+
+        with self._lock:
+            self._host.check()
+            self._closer.futures = self._closer.futures or Futures(self._venues[0])
+            return self._closer.futures
+
+    def _venue_for(self, run_id: str | None) -> Venue:
+        """A run with an id is meant to last, so it goes to the default store if need be."""
+        first = self._venues[0]
+        if run_id is None or first.store.is_durable:
+            return first
+        with self._lock:
+            if len(self._venues) == 1:
+                store = Store(default_path())
+                self._venues.append(Venue(store, self._host, first.setting.initializer))
+        return self._venues[1]
+
+    def _venues_to_search(self) -> Iterator[Venue]:
+        yield (first := self._venues[0])
+        if not first.store.is_durable and (self._venues[1:] or os.path.exists(default_path())):
+            yield self._venue_for("any")
+
+    def _check_unbuffered(self, task: TaskOptions) -> None:
+        throttle = self._throttles.get(task.queue, self._throttles[DEFAULT_QUEUE])
+        if throttle.max_buffered_tasks is None or self._host.is_inline:
+            super()._check_unbuffered(task)
+
+    def _admit(self, launch: Launch, recipe: Recipe, tasks: int, enter: Callable[[], None]) -> None:
+        coordinator, options = self._host.coordinator, recipe.new.nodes[0].options
+        assert coordinator
+
+        def admit() -> None:
+            receiver = coordinator.engine.dispatcher.receiver_of(options.queue)
+            if not receiver.admits(tasks, options.priority, recipe.settings.get("partition_key")):
+                raise RequestRejectedError(
+                    f"no parent of queue {options.queue!r} has room for {tasks:,} tasks right now"
+                )
+            enter()
+
+        launch.coordinator = coordinator  # From here on, only its thread may end the launch.
+        coordinator.call(admit)
+
+
+class _Closer:
+    """Shuts an executor down without referring to it, so that dropping one does too."""
+
+    def __init__(self, host: Host, venues: list[Venue]) -> None:
+        self.futures: Futures | None = None
+        self._host = host
+        self._venues = venues
+
+    def close(self, *, wait: bool, interrupt: bool = False, cancel_futures: bool = False) -> None:
+        if self.futures:
+            self.futures.close(cancel=cancel_futures or interrupt)
+        self._host.close(interrupt=interrupt, wait=wait)
+        if wait:
+            if self.futures:
+                self.futures.join()
+            for venue in self._venues:
+                venue.store.close()
+
+
+def _throttles(
+    default: Throttle | None, queues: Mapping[str, Throttle] | None
+) -> dict[str, Throttle]:
+    if not isinstance(queues, Mapping | None):
+        raise OptionError(f"queues must be a dict of names and Throttles, not {queues!r}")
+    throttles = {DEFAULT_QUEUE: Throttle() if default is None else default, **(queues or {})}
+    for name, throttle in throttles.items():
+        check_name("a queue's name", name)
+        if not isinstance(throttle, Throttle):
+            raise OptionError(
+                f"the throttle of queue {name!r} must be a Throttle, not {throttle!r}"
+            )
+    return throttles
+
+
+def _workers(workers: int | None, max_workers: int | None, pool: Pool | None) -> int | None:
+    if max_workers is not None and workers is not None:
+        raise OptionError("give workers or max_workers, not both")
+    count = check_optional_integer("max_workers", max_workers, 1) or workers
+    if pool is not None and not hasattr(pool, "slots"):
+        raise OptionError(f"pool must be a pool such as flexiq_mp.dask.DaskPool, not {pool!r}")
+    if pool is not None and count is not None:
+        raise OptionError("workers cannot be given with pool, which has its own")
+    return check_optional_integer("workers", count, 0)
+
+
+def _pool_size(workers: int | None, throttles: Mapping[str, Throttle]) -> int:
+    slots = [each.parents * (each.concurrency_per_parent or 0) for each in throttles.values()]
+    if all(slots):
+        return sum(slots) if workers is None else min(workers, sum(slots))
+    return max(sum(slots), system.usable_cpus()) if workers is None else workers
+
+
+def _initializer(
+    fn: Callable[..., object] | None, args: Iterable[Any], *, is_inline: bool
+) -> Initializer | None:
+    if isinstance(args, str | bytes) or not isinstance(args, Iterable):
+        raise OptionError(f"initargs must be a tuple, not {type(args).__name__}")
+    if fn is None:
+        return None
+    check_callable("initializer", fn)
+    args = tuple(args)
+    if is_inline:
+        fn(*args)
+    return Initializer(fn, args)

@@ -1,0 +1,166 @@
+"""A pool with its coordinator, and the runs that are launched on it."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from flexiq_mp import system
+from flexiq_mp.channel.messages import Context, Limits, LogSettings
+from flexiq_mp.coordinator.active import ActiveRun
+from flexiq_mp.coordinator.handle import RunHandle
+from flexiq_mp.coordinator.loop import Coordinator
+from flexiq_mp.display import output
+from flexiq_mp.errors import ExecutorClosedError, OptionError
+from flexiq_mp.options import DEFAULT_QUEUE, Throttle
+from flexiq_mp.pool.local import LocalPool
+from flexiq_mp.pool.protocol import Pool
+from flexiq_mp.status import RunState
+from flexiq_mp.worker.capture import handler_identity
+
+NO_THROTTLE = {DEFAULT_QUEUE: Throttle()}
+_STOP_SECONDS = 5.0
+_coordinators: weakref.WeakSet[Coordinator] = weakref.WeakSet()
+
+
+class Launch(RunHandle):
+    """One spell of a run under this process's ownership."""
+
+    coordinator: Coordinator | None = None
+    after_end: Callable[[], None] | None = None
+    lazy_reader: int | None = None  # the thread whose `imap` it serves
+
+    def tell(self, event: Callable[[ActiveRun], object], *, urgent: bool = True) -> None:
+        assert self.coordinator
+        self.coordinator.tell(self, event, urgent)
+
+    def stop(self, state: RunState, error: BaseException | None = None) -> None:
+        """End it, and wait for that. The wait is bounded, as the collector may be the caller."""
+        if self.coordinator is None:
+            self.end()
+        elif not self.has_ended:
+            self.coordinator.stop(self, state, error)
+            if not self.coordinator.is_current_thread:
+                self.wait(_STOP_SECONDS)
+
+    def end(self, error: BaseException | None = None) -> None:
+        super().end(error)
+        if self.after_end:
+            self.after_end()
+
+
+class Host:
+    """With no pool, tasks run on the calling thread.
+
+    Each such run has a coordinator of its own, because its batches wait for that thread, which may
+    be busy with another run.
+    """
+
+    def __init__(
+        self,
+        pool: Pool | None,
+        throttles: Mapping[str, Throttle] = NO_THROTTLE,
+        limits: Limits = Limits(),  # noqa: B008
+        idle_seconds: float | None = None,
+    ) -> None:
+        self.is_closed = False
+        self.coordinator = _coordinator(pool, throttles, limits, idle_seconds) if pool else None
+        self.launches: weakref.WeakSet[Launch] = weakref.WeakSet()
+
+    @property
+    def is_inline(self) -> bool:
+        return self.coordinator is None
+
+    @property
+    def slots(self) -> int:
+        return max(1, self.coordinator.engine.dispatcher.slot_count if self.coordinator else 1)
+
+    def check(self, *, has_timeout: bool = False) -> None:
+        if self.is_closed:
+            raise ExecutorClosedError("cannot schedule new work after shutdown")
+        if self.coordinator:
+            self.coordinator.check_usable()
+        elif has_timeout:
+            raise OptionError(
+                "task_timeout needs worker processes, and with workers=0 or inside a task"
+                " the items run on the calling thread"
+            )
+
+    def start(self, launch: Launch) -> None:
+        self.launches.add(launch)
+        if self.coordinator:
+            launch.coordinator = self.coordinator
+            self.coordinator.start(launch)
+            return
+        from flexiq_mp.pool.inline import InlinePool
+
+        launch.coordinator = _coordinator(InlinePool(), NO_THROTTLE, Limits(), None)
+        try:
+            launch.coordinator.start(launch)
+        finally:
+            launch.coordinator.close(interrupt=False)
+
+    def close(self, *, interrupt: bool, wait: bool) -> None:
+        self.is_closed = True
+        if self.coordinator is None:
+            return
+        for launch in list(self.launches):
+            if wait and launch.lazy_reader == threading.get_ident():  # It would wait for itself.
+                self.coordinator.stop(launch, RunState.INTERRUPTED)
+        self.coordinator.close(interrupt=interrupt)
+        if wait:
+            self.coordinator.join()
+            output.catch_up()
+
+
+def local_host(workers: int, idle_seconds: float | None = None) -> Host:
+    pool = LocalPool(workers) if workers else None
+    return Host(pool, limits=Limits(thread_share(workers)), idle_seconds=idle_seconds)
+
+
+def thread_share(workers: int) -> int:
+    return max(1, system.usable_cpus() // max(1, workers))
+
+
+def current_context(settings: Mapping[str, Any]) -> Context:
+    """The directory and path that a run recorded, with this process's environment and logging."""
+    known = list(logging.root.manager.loggerDict.values())
+    loggers = [logging.root, *[each for each in known if isinstance(each, logging.Logger)]]
+    levels = {logger.name: logger.level for logger in loggers if logger.level}
+    handlers = frozenset(
+        handler_identity(logger, handler) for logger in loggers for handler in logger.handlers
+    )
+    return Context(
+        settings["cwd"], settings["path"], os.environ.copy(), LogSettings(levels, handlers)
+    )
+
+
+def current_settings() -> dict[str, Any]:
+    return {"cwd": os.getcwd(), "path": [entry for entry in sys.path if isinstance(entry, str)]}
+
+
+def _coordinator(
+    pool: Pool, throttles: Mapping[str, Throttle], limits: Limits, idle_seconds: float | None
+) -> Coordinator:
+    coordinator = Coordinator(pool, throttles, limits, output.Sink(), idle_seconds)
+    _coordinators.add(coordinator)
+    return coordinator
+
+
+@atexit.register
+def _stop_everything() -> None:
+    coordinators = list(_coordinators)
+    for coordinator in coordinators:
+        coordinator.close(interrupt=True)
+    for coordinator in coordinators:
+        coordinator.join(_STOP_SECONDS)
+    output.catch_up(_STOP_SECONDS)
+
+
+os.register_at_fork(after_in_child=_coordinators.clear)

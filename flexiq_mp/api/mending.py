@@ -1,0 +1,70 @@
+"""Puts a mended function in the place of a stored one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from flexiq_mp.api.host import Launch
+from flexiq_mp.api.recipe import code_section, digest, item_code
+from flexiq_mp.api.venue import Venue
+from flexiq_mp.errors import OptionError, UnknownRunError
+from flexiq_mp.options import check_callable
+from flexiq_mp.parcels import Parcel
+from flexiq_mp.records import NodeRecord, RunRecord
+from flexiq_mp.status import NodeState
+from flexiq_mp.store import changes, queries, runs
+from flexiq_mp.store.transaction import Transaction
+
+
+def mend(
+    venue: Venue,
+    launch: Launch,
+    record: RunRecord,
+    fn: Callable[..., Any] | None,
+    step: str | None,
+    wrapped: Callable[[Any], Any] | None = None,
+) -> None:
+    """`wrapped` is what workers call in place of `fn`."""
+    if fn is None and step is None:
+        return
+    node = _choose(record, step)
+    if fn is None:
+        return
+    check_callable("fn", fn)
+    store, scope, name = venue.store, launch.scope, node.plan.name
+    task: Any = wrapped or fn
+    if not node.plan.kind.has_children:
+        _, args, kwargs = scope.load(store.read(queries.code, record.key, "function", name)[name])
+        task = fn, args, kwargs
+    elif venue.setting.is_inline:
+        launch.live_functions = {name: task}
+    is_live = name in launch.live_functions and not store.is_durable
+    parcel = Parcel(b"") if is_live else scope.dump(task)
+    scope.define(store.read(queries.code, record.key, "definition"))
+    definitions = scope.take_definitions()
+    fingerprint = store.read(queries.fingerprint, record.key)
+    if store.is_durable:
+        fingerprint |= item_code(scope, set())
+        fingerprint[code_section(record.kind, name)] = digest(fn, "the function")
+
+    def save(tx: Transaction) -> None:
+        runs.mend(tx, record.key, {name: parcel}, definitions, fingerprint)
+        if isinstance(node.progress.parts, str):  # It completed, but its result was of no use.
+            changes.wipe(tx, node.key)
+
+    store.write(save)
+
+
+def _choose(record: RunRecord, step: str | None) -> NodeRecord:
+    names = [node.plan.name for node in record.nodes]
+    if step is not None:
+        if step not in names:
+            raise UnknownRunError(f"run {record.id!r} has no step {step!r}; it has {names}")
+        return record.nodes[names.index(step)]
+    failed = [node for node in record.nodes if node.progress.state is NodeState.FAILED]
+    candidates = failed or record.nodes
+    if len(candidates) > 1:
+        choices = [node.plan.name for node in candidates]
+        raise OptionError(f"say with node= which step the function is for: one of {choices}")
+    return candidates[0]

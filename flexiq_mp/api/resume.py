@@ -1,0 +1,154 @@
+"""Squares a call with the stored run of the same id."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from flexiq_mp.api.recipe import ARGUMENTS, CODE, ITEM_CODE, Recipe
+from flexiq_mp.api.sources import Source
+from flexiq_mp.display.text import counted, say
+from flexiq_mp.errors import RunMismatchError
+from flexiq_mp.parcels import Block
+from flexiq_mp.payload.fingerprint import describe_changes, differing
+from flexiq_mp.payload.scope import Scope
+from flexiq_mp.records import Feed, Fingerprint, NodeKind, Role
+from flexiq_mp.scheduling.ranges import IndexSet
+from flexiq_mp.store import blocks, queries, runs
+from flexiq_mp.store.claims import Claim
+from flexiq_mp.store.transaction import Transaction
+
+
+class Resumption:
+    """With `on_change="error"`, nothing is written until all has been compared."""
+
+    def __init__(self, claim: Claim, recipe: Recipe, on_change: str) -> None:
+        self._store, self._run = claim.store, claim.run
+        self._recipe = recipe
+        self._new = recipe.new
+        self._on_change = on_change
+        self._stored = self._store.read(queries.outline, self._run)
+        self._old_fingerprint = self._store.read(queries.fingerprint, self._run)
+        self._has_changed = False
+
+    def fits(self) -> bool:
+        """False if the stored run is of another kind, and may be thrown away."""
+        if self._stored.kind is not self._new.kind:
+            self._changed(f"it is a {self._stored.kind} run, and this is a {self._new.kind} run")
+        return not self._has_changed
+
+    def square(self, source: Source | None) -> None:
+        old = {k: v for k, v in self._old_fingerprint.items() if not k.startswith(ITEM_CODE)}
+        self._compare(old, self._new.fingerprint)
+        if source and self._starts_afresh:
+            self._store.write(runs.reopen_input, self._run, 0, keep_outcomes=False)
+        elif source:
+            self._compare_items(source)
+        self._store.write(self._revise, source)
+        self._say_what_is_reused()
+
+    @property
+    def _starts_afresh(self) -> bool:
+        return self._has_changed and self._on_change == "restart"
+
+    def _changed(self, what: str) -> None:
+        if self._on_change == "error":
+            raise RunMismatchError(
+                f"run {self._stored.id!r} is not the one that was stored: {what}. Pass"
+                " on_change='restart' to start it afresh, or on_change='keep' to keep the"
+                " finished results whose items are unchanged"
+            )
+        self._has_changed = True
+
+    def _compare(self, old: Fingerprint, new: Fingerprint) -> None:
+        found = []
+        for section in {**old, **new}:
+            before, now = old.get(section, {}), new.get(section, {})
+            kind, colon, step = section.partition(":")
+            is_step = bool(step) and kind + colon in (CODE, ARGUMENTS)
+            if is_step and not (before and now):
+                found += [f"step {step!r} {'is new' if now else 'is gone'}"]
+            elif before != now:
+                where = f"in step {step!r}, " if is_step else ""
+                found += [where + change for change in describe_changes(before, now)]
+        if found:
+            self._changed("; ".join(list(dict.fromkeys(found))[:8]))
+
+    def _compare_items(self, source: Source) -> None:
+        node = self._stored.nodes[0]
+        while source.position < node.progress.total and not self._starts_afresh:
+            at = source.position
+            (old,) = self._store.read(blocks.blocks, node.key, Role.ITEMS, at, at + 1)
+            feed = source.take(old.stop - at)
+            self._absorb(feed)
+            if source.position < old.stop:
+                self._changed(
+                    f"it had {counted(node.progress.total, 'item')}, not {source.position:,}"
+                )
+            changed = _changed_items(self._recipe.scope, old, feed.blocks)
+            if changed:
+                self._changed(f"{source.place_of(changed[0], feed)} changed")
+            if feed.blocks and (changed or source.position < old.stop):
+                spans = list(IndexSet((index, index + 1) for index in changed))
+                self._store.write(runs.replace_items, self._run, feed, spans)
+            if source.position < old.stop:
+                return
+        if node.progress.sealed and not self._starts_afresh and source.has_more():
+            self._changed(f"it had {counted(node.progress.total, 'item')}, and now there are more")
+
+    def _absorb(self, feed: Feed) -> None:
+        """Take in the code that came with the items."""
+        old = {k: v for k, v in self._old_fingerprint.items() if k in feed.fingerprint}
+        self._compare(old, {section: feed.fingerprint[section] for section in old})
+        self._new = self._new._replace(
+            definitions={**self._new.definitions, **feed.definitions},
+            fingerprint={**self._new.fingerprint, **feed.fingerprint},
+        )
+
+    def _revise(self, tx: Transaction, source: Source | None) -> None:
+        if source and self._has_changed:
+            keep = not self._starts_afresh
+            runs.reopen_input(tx, self._run, source.position, keep_outcomes=keep)
+        runs.revise(tx, self._run, self._new, () if source else self._outdated_steps())
+        runs.note_owner(tx, self._run, served=False)
+
+    def _outdated_steps(self) -> set[str]:
+        stored = {node.plan.name: node for node in self._stored.nodes}
+        if self._starts_afresh:
+            return set(stored)
+        outdated = {
+            name
+            for name in stored
+            if self._old_fingerprint[ARGUMENTS + name]
+            != self._new.fingerprint.get(ARGUMENTS + name)
+        }
+        for plan in self._new.nodes:
+            # A producer cuts its result for the fan-outs, and the caps, that it ran with.
+            if plan.kind is NodeKind.FAN_OUT and (producer := stored.get(plan.after[0])):
+                is_same = plan.name in stored and stored[plan.name].plan == plan
+                is_cut = producer.plan.kind.has_children or isinstance(producer.progress.parts, int)
+                if not (is_same or is_cut):
+                    outdated.add(producer.plan.name)
+        return outdated
+
+    def _say_what_is_reused(self) -> None:
+        record = self._store.read(queries.outline, self._run)
+        if self._starts_afresh:
+            say(f"run {record.id!r} has changed, and starts afresh")
+        else:
+            reused = sum(node.progress.completed for node in record.nodes)
+            say(f"run {record.id!r}: reusing {counted(reused, 'finished result')}")
+
+
+def _changed_items(scope: Scope, old: Block, new: Sequence[Block]) -> list[int]:
+    if not new or (list(new) == [old] and old.parcel.blob is None):
+        return []
+    before, was_broken = scope.unpack(old._replace(stop=new[-1].stop))
+    now: list[Any] = []
+    is_broken: dict[int, BaseException] = {}
+    for block in new:
+        values, broken = scope.unpack(block)
+        now += values
+        is_broken |= broken
+    unequal = {old.start + position for position in differing(before, now)}
+    return sorted(unequal | (was_broken.keys() ^ is_broken.keys()))

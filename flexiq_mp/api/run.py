@@ -1,0 +1,279 @@
+"""A run, from any process that can open its store."""
+
+from __future__ import annotations
+
+import reprlib
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, Self
+
+from flexiq_mp.api import mending
+from flexiq_mp.api.host import Launch, current_context
+from flexiq_mp.api.sources import SequenceSource, Source
+from flexiq_mp.api.venue import Venue
+from flexiq_mp.display import output
+from flexiq_mp.display.progress import REFRESH_SECONDS, Bars, ProgressOption
+from flexiq_mp.errors import FlexiqError, NotRunError
+from flexiq_mp.options import OnError, check_on_error, check_seconds
+from flexiq_mp.records import NodeRecord, RunKind, RunRecord
+from flexiq_mp.status import Failure, NodeState, RunState, RunStatus, ShownAsHtml, split_child_name
+from flexiq_mp.store import blocks, queries, runs, snapshots
+from flexiq_mp.store.claims import Claim
+from flexiq_mp.worker.gather import FailureMaker, finder, gather
+
+_FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.002, 0.05
+
+
+def raise_failure(failure: Failure) -> NoReturn:
+    if failure.index is None:
+        where = f"in step {failure.step!r}"
+    else:
+        short = reprlib.Repr()
+        short.maxstring = short.maxother = 80
+        where = f"in {failure.name}, on the item {short.repr(failure.item)}"
+    attempts = f", after {failure.attempts} attempts" if failure.attempts > 1 else ""
+    failure.exception.add_note(f"flexiq-mp: raised {where}{attempts}")
+    raise failure.exception
+
+
+def run_of(venue: Venue, key: int, run_id: str, kind: str) -> Run:
+    if known := venue.runs.get(key):
+        return known  # type: ignore[no-any-return]
+    if kind == RunKind.CSV:
+        from flexiq_mp.api.csv_run import CsvRun
+
+        return CsvRun(venue, key, run_id)
+    return Run(venue, key, run_id)
+
+
+class Run(ShownAsHtml):
+    """Made by `submit_*`, `run`, `runs` and `last_run`."""
+
+    def __init__(self, venue: Venue, key: int, run_id: str) -> None:
+        self.id = run_id
+        self._venue = venue
+        self._store = venue.store
+        self._key = key
+        self._launch: Launch | None = venue.launches.get(key)
+        self._scope = self._launch.scope if self._launch else venue.scope_of(key)
+        self._source: Source | None = None  # the input, if the store may not have all of it
+        self._is_disposable = False
+        venue.runs[key] = self
+
+    def __repr__(self) -> str:
+        try:
+            return "<Run" + repr(self.status()).removeprefix("<RunStatus")
+        except FlexiqError:
+            return f"<Run {self.id!r}, no longer readable>"
+
+    def status(self) -> RunStatus:
+        return snapshots.status(self._store, self._key)
+
+    def wait(self, timeout: float | None = None, progress: ProgressOption = None) -> RunStatus:
+        """The final status, whatever it is. Raises TimeoutError after `timeout` seconds."""
+        if timeout is not None:
+            timeout = check_seconds("timeout", timeout, zero=True)
+        bars = Bars(progress)
+        try:
+            for _ in self._ticks(timeout, REFRESH_SECONDS if bars.is_on else None):
+                _show(bars, self.status())
+            status = self.status()
+            _show(bars, status)
+        finally:
+            bars.close()
+        output.catch_up()
+        return status
+
+    def result(self, node: str | None = None, *, on_error: OnError = "raise") -> Any:
+        """Wait, and give a map's list, a step's value or a child's."""
+        check_on_error(on_error)
+        status = self.wait()
+        if node is None and on_error == "raise" and status.state is not RunState.COMPLETED:
+            self._raise_cause(status, status.failed_step)
+        step, index = split_child_name(node or _last_step(status))
+        if status.node(node or step).state is not NodeState.COMPLETED and on_error == "raise":
+            self._raise_cause(status, step, index)
+        if isinstance(self._source, SequenceSource):
+            self._store_rest_of_input()
+        outcomes = self._store.read(blocks.outcomes, self._node(step), index)
+        values, failures = gather(self._scope, outcomes)
+        if failures and on_error == "raise":
+            raise_failure(failures[0])
+        if node is None and not failures:
+            self._dispose_when_dropped()
+        return values if outcomes.has_children and index is None else values[0]
+
+    def failures(self) -> list[Failure]:
+        """The dead letters so far, by step and index."""
+        nodes = [node for node in self._outline().nodes if node.progress.failed]
+        return [failure for node in nodes for failure in self._failures(node)]
+
+    def retry(self, fn: Callable[..., Any] | None = None, *, node: str | None = None) -> Self:
+        """Run what failed or never ran, and what lies below it; with `fn` in place of `node`'s."""
+        return self._carry_on(fn, node, revive=True)
+
+    def cancel(self) -> None:
+        """Stop the waiting and running children. Finished results stay."""
+        for pause in _pauses():
+            if (launch := self._venue.launches.get(self._key)) and not launch.has_ended:
+                launch.stop(RunState.CANCELLED)
+            if self.status().state in (RunState.COMPLETED, RunState.FAILED, RunState.CANCELLED):
+                return None
+            claim = Claim(self._store)
+            try:
+                if claim.try_take(self._key):
+                    self._venue.track_offline(claim, stop=RunState.CANCELLED)
+                    return
+            finally:
+                claim.release()
+            self._store.write(runs.request_cancel, self._key)
+            time.sleep(pause)
+
+    def _attach(self, launch: Launch, source: Source | None = None) -> Self:
+        self._launch, self._scope, self._source = launch, launch.scope, source
+        return self
+
+    def _dispose_when_dropped(self) -> None:
+        if not self._is_disposable and not self._store.is_durable:
+            self._is_disposable = True
+            weakref.finalize(self, self._venue.discard, self._key).atexit = False
+
+    def _carry_on(self, fn: Callable[..., Any] | None, node: str | None, *, revive: bool) -> Self:
+        launch = self._venue.new_launch(self._scope)
+        launch.revive = revive
+        launch.live_functions = self._launch.live_functions if self._launch else {}
+        try:
+            launch.claim.take(self._key)
+            record = self._outline()
+            if host := self._venue.host:
+                host.check(has_timeout=any(n.plan.options.task_timeout for n in record.nodes))
+            self._restart(launch, record, fn, node)
+        except BaseException:
+            launch.stop(RunState.INTERRUPTED)
+            raise
+        return self
+
+    def _restart(
+        self, launch: Launch, record: RunRecord, fn: Callable[..., Any] | None, node: str | None
+    ) -> None:
+        if record.kind is RunKind.MAP and not record.nodes[0].progress.sealed:
+            if self._source is None:
+                raise NotRunError(
+                    f"run {self.id!r} cannot go on from here, because its input was never read to"
+                    f" the end: run the script again, with run_id={self.id!r}"
+                )
+            self._drain(record)
+        mending.mend(self._venue, launch, record, fn, node)
+        self._store.write(runs.note_owner, self._key)
+        launch.context = current_context(record.settings)
+        self._launch = launch
+        self._venue.start(launch)
+
+    def _store_rest_of_input(self) -> None:
+        claim = Claim(self._store)
+        try:
+            if (
+                claim.try_take(self._key)
+                and not (record := self._outline()).nodes[0].progress.sealed
+            ):
+                self._drain(record)
+        finally:
+            claim.release()
+
+    def _drain(self, record: RunRecord) -> None:
+        assert self._source
+        self._source.continue_at(record.nodes[0].progress.total)
+        self._source.is_exhausted = False  # so that it says so once more, to the store
+        self._source.drain(lambda feed: self._store.write(runs.add_items, self._key, [feed]))
+        self._source = None
+
+    def _ticks(self, timeout: float | None, every: float | None) -> Iterator[None]:
+        """Ends when the run has, and yields `every` so many seconds until then."""
+        deadline = time.monotonic() + (sys.maxsize if timeout is None else timeout)
+        for pause in _pauses():
+            left = max(0.0, deadline - time.monotonic())
+            launch = self._launch = self._venue.launches.get(self._key) or self._launch
+            if launch and not launch.has_ended:
+                if launch.wait(min(left, every or 3600)):
+                    continue
+            elif launch and (error := launch.error):
+                raise error
+            elif self._has_ended():
+                return
+            else:
+                time.sleep(min(left, pause))
+            if not left:
+                raise TimeoutError(f"run {self.id!r} has not finished after {timeout:g} s")
+            if every:
+                yield
+
+    def _has_ended(self) -> bool:
+        state, is_served = self._store.read(queries.run_columns, self._key, "state, served")
+        if is_served:  # Another worker will take over from one that has gone.
+            return RunState(state).is_final and state != RunState.INTERRUPTED
+        return RunState(state).is_final or not self._store.owners.is_owned(self._key)
+
+    def _outline(self) -> RunRecord:
+        return self._store.read(queries.outline, self._key)
+
+    def _node(self, step: str) -> NodeRecord:
+        return next(node for node in self._outline().nodes if node.plan.name == step)
+
+    def _failures(
+        self, node: NodeRecord, only: int | None = None, limit: int = -1
+    ) -> list[Failure]:
+        span = (0, sys.maxsize) if only is None else (only, only + 1)
+        letters = self._store.read(blocks.dead_letters, node.key, *span, limit)
+        items = self._store.read(blocks.items_at, node.key, [(at, at + 1) for at, *_ in letters])
+        block_at = finder(items) if node.plan.kind.has_children else None
+        return list(map(FailureMaker(self._scope, node.plan.name, block_at), letters))
+
+    def _raise_cause(
+        self, status: RunStatus, step: str | None, index: int | None = None
+    ) -> NoReturn:
+        culprit = step and _failed_at_or_above(status, step)
+        if culprit:
+            node = self._node(culprit)
+            for failure in self._failures(node, index, limit=1) or self._failures(node, limit=1):
+                raise_failure(failure)
+        error = (culprit and node.progress.error) or self._store.read(queries.ending, self._key)[0]
+        if error:
+            raise self._scope.load_error(error)
+        what = f"step {step!r} is {status.steps[step].state}, and " if step else ""
+        raise NotRunError(f"there is no result: {what}run {self.id!r} is {status.state}")
+
+
+def _pauses() -> Iterator[float]:
+    pause = _FIRST_POLL_SECONDS
+    while True:
+        yield pause
+        pause = min(2 * pause, _LAST_POLL_SECONDS)
+
+
+def _show(bars: Bars, status: RunStatus) -> None:
+    for name, step in status.steps.items():
+        if step.fan_out_count:
+            failed = step.failed or 0
+            bars.update(name, (step.completed or 0) + failed, failed, step.fan_out_count)
+
+
+def _last_step(status: RunStatus) -> str:
+    """The last step of the main line: no handler, and nothing that follows only a handler."""
+    handlers: set[str] = set()
+    for name, step in status.steps.items():
+        if step.condition == "on_failure" or not handlers.isdisjoint(step.after):
+            handlers.add(name)
+    main = [n for n, s in status.steps.items() if s.condition == "on_success" and n not in handlers]
+    return (main or list(status.steps))[-1]
+
+
+def _failed_at_or_above(status: RunStatus, step: str) -> str | None:
+    wanted = {step}
+    for name in reversed(list(status.steps)):
+        if name in wanted:
+            if status.steps[name].state is NodeState.FAILED:
+                return name
+            wanted.update(status.steps[name].after)
+    return None

@@ -1,0 +1,48 @@
+"""The warm pool and the throw-away store that plain calls share."""
+
+from __future__ import annotations
+
+import os
+import threading
+
+from flexiq_mp import system, worker
+from flexiq_mp.api.host import local_host
+from flexiq_mp.api.venue import Venue
+from flexiq_mp.options import check_optional_integer
+from flexiq_mp.store.database import Store
+
+IDLE_SECONDS = 300.0
+
+
+class _Shared:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.venues: dict[int, Venue] = {}
+        self.default_workers = 0
+        self.latest: Venue | None = None
+
+
+_shared = _Shared()
+os.register_at_fork(after_in_child=_shared.__init__)  # type: ignore[misc]
+
+
+def shared_venue(workers: int | None) -> Venue:
+    workers = check_optional_integer("workers", workers, 0)
+    with _shared.lock:
+        if worker.is_this_process:
+            workers = 0
+        elif workers is None:
+            workers = _shared.default_workers = _shared.default_workers or system.usable_cpus()
+        venue = _shared.venues.get(workers)
+        coordinator = venue and venue.host and venue.host.coordinator
+        if venue is None or (coordinator and not coordinator.is_usable):
+            venue = _shared.venues[workers] = Venue(Store(), local_host(workers, IDLE_SECONDS))
+        if workers:
+            _keep_only_one_warm(venue)
+        return venue
+
+
+def _keep_only_one_warm(venue: Venue) -> None:
+    earlier, _shared.latest = _shared.latest, venue
+    if earlier and earlier is not venue and earlier.host and earlier.host.coordinator:
+        earlier.host.coordinator.rest()

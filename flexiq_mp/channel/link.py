@@ -1,0 +1,135 @@
+"""Framed messages over one end of a socket pair. Blobs go as descriptors, ahead of the message."""
+
+from __future__ import annotations
+
+import io
+import mmap
+import os
+import pickle
+import struct
+from _socket import CMSG_SPACE, SCM_RIGHTS, SHUT_WR, SOL_SOCKET, socket
+from collections import deque
+from typing import Any
+
+from flexiq_mp.blobs import Blob
+
+_HEADER = struct.Struct("qq")  # a message's size and -1, or a blob's size and offset
+_DESCRIPTOR = struct.Struct("i")
+_ANCILLARY_SIZE = CMSG_SPACE(16 * _DESCRIPTOR.size)
+_READ_SIZE = 1 << 20
+
+
+class _Writer(pickle.Pickler):
+    blobs: list[Blob]
+
+    def persistent_id(self, obj: object) -> int | None:
+        if type(obj) is not Blob:
+            return None
+        self.blobs.append(obj)
+        return 0
+
+
+class _Reader(pickle.Unpickler):
+    blobs: deque[Blob]
+
+    def persistent_load(self, pid: object) -> Blob:
+        return self.blobs.popleft()
+
+
+class Link:
+    """Blocks or not, as its socket does."""
+
+    def __init__(self, descriptor: int, *, blocking: bool) -> None:
+        self._socket = socket(fileno=descriptor)
+        self._socket.setblocking(blocking)
+        self._outgoing: deque[tuple[memoryview, Blob | None]] = deque()
+        self._scratch = memoryview(
+            mmap.mmap(-1, _READ_SIZE, mmap.MAP_PRIVATE)
+        )  # untouched pages are free
+        self._incoming = bytearray()
+        self._descriptors: deque[int] = deque()
+        self._blobs: deque[Blob] = deque()
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, message: object) -> bool:
+        """Queue a message and write what fits. True if nothing is left to write."""
+        frame = io.BytesIO()
+        frame.seek(_HEADER.size)
+        writer = _Writer(frame, protocol=5)
+        writer.blobs = []
+        writer.dump(message)
+        view = frame.getbuffer()
+        _HEADER.pack_into(view, 0, len(view) - _HEADER.size, -1)
+        for blob in writer.blobs:
+            self._outgoing.append((memoryview(_HEADER.pack(blob.size, blob.offset)), blob))
+        self._outgoing.append((view, None))
+        return self.flush()
+
+    def flush(self) -> bool:
+        while self._outgoing:
+            view, blob = self._outgoing[0]
+            try:
+                sent = self._send_blob(view, blob) if blob else self._socket.send(view)
+            except BlockingIOError:
+                return False
+            if sent == len(view):
+                self._outgoing.popleft()
+            else:
+                self._outgoing[0] = view[sent:], None
+        return True
+
+    def receive(self) -> list[Any]:
+        """Read once, and give the messages that this completes. Raises EOFError at the end."""
+        try:
+            size, ancillary, _, _ = self._socket.recvmsg_into([self._scratch], _ANCILLARY_SIZE)
+        except ConnectionResetError:
+            size = 0
+        if not size:
+            raise EOFError
+        for _, _, data in ancillary:
+            for (descriptor,) in _DESCRIPTOR.iter_unpack(data):
+                os.set_inheritable(descriptor, False)
+                self._descriptors.append(descriptor)
+        self._incoming += self._scratch[:size]
+        return self._whole_messages()
+
+    def end_writing(self) -> None:
+        self._socket.shutdown(SHUT_WR)
+
+    def close(self) -> None:
+        self._socket.close()
+        self._outgoing.clear()
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+    def detach(self) -> None:
+        """Leave the descriptor open until the process ends."""
+        self._socket.detach()
+
+    def _send_blob(self, header: memoryview, blob: Blob) -> int:
+        descriptor = blob.open()
+        try:
+            rights = SOL_SOCKET, SCM_RIGHTS, _DESCRIPTOR.pack(descriptor)
+            return self._socket.sendmsg([header], [rights])
+        finally:
+            os.close(descriptor)
+
+    def _whole_messages(self) -> list[Any]:
+        messages, incoming = [], self._incoming
+        while len(incoming) >= _HEADER.size:
+            size, offset = _HEADER.unpack_from(incoming)
+            end = _HEADER.size
+            if offset >= 0:
+                if not self._descriptors:
+                    raise OSError("too many open files to receive a large value")
+                self._blobs.append(Blob.adopt(self._descriptors.popleft(), offset, size))
+            elif len(incoming) >= (end := end + size):
+                reader = _Reader(io.BytesIO(memoryview(incoming)[_HEADER.size : end]))
+                reader.blobs = self._blobs
+                messages.append(reader.load())
+            else:
+                break
+            del incoming[:end]
+        return messages

@@ -1,0 +1,108 @@
+"""What a pool and a worker say to each other."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from flexiq_mp.parcels import Block, ErrorRecord, Fault, Outcomes, Parcel
+
+# Starts a line on the worker's stderr that holds a log record or a warning, as JSON.
+NOTICE_MARK = "\x1eflexiq-mp\x1f"
+
+THREAD_LIMITS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+)
+
+
+class Limits(NamedTuple):
+    """What holds for a worker all its life."""
+
+    threads: int = 1
+    max_tasks: int | None = None
+    max_memory: int | None = None
+
+
+class LogSettings(NamedTuple):
+    levels: Mapping[str, int] = {}
+    handlers: frozenset[tuple[str, ...]] = frozenset()
+
+
+class Context(NamedTuple):
+    """The caller's surroundings. None keeps the worker's own."""
+
+    cwd: str | None = None
+    path: Sequence[str] | None = None
+    environment: Mapping[str, str] | None = None
+    logs: LogSettings = LogSettings()
+
+
+class JobSpec(NamedTuple):
+    """Sent once for each run."""
+
+    key: int
+    context: Context
+    initializer: Parcel | None = None
+    initializer_id: str = ""  # A worker runs an initializer once, however many runs name it.
+
+
+class Definitions(NamedTuple):
+    job: int
+    by_name: Mapping[str, Parcel]
+
+
+class TaskSpec(NamedTuple):
+    """Sent once for each node. `part_limit` is set if a fan-out follows this step."""
+
+    key: int
+    job: int
+    step: str
+    kind: str
+    function: Parcel
+    seed: int | None = None
+    timeout: float | None = None
+    part_limit: int | None = None
+
+
+class Forget(NamedTuple):
+    job: int
+
+
+class Order(NamedTuple):
+    """Run the items `start` to `stop`. A block of None is the task's last one again."""
+
+    task: int
+    ticket: int
+    start: int
+    stop: int
+    blocks: Sequence[Block | None]
+    inputs: Sequence[Outcomes]
+
+
+class Report(NamedTuple):
+    """Accounts for the items from where the order's last report ended to `reached`."""
+
+    reached: int
+    final: bool
+    results: Sequence[Block] = ()
+    faults: Sequence[Fault] = ()
+    parts: Sequence[Block] | str | None = None
+    seconds: float = 0.0
+    fatal: ErrorRecord | None = None  # no item of this task can run
+    retiring: bool = False
+
+
+Message = JobSpec | Definitions | TaskSpec | Forget | Order
+
+
+def with_thread_limits(environment: Mapping[str, str], threads: int) -> dict[str, str]:
+    """Limit native thread pools to a worker's share, unless the user chose their size."""
+    # The others fall back on OpenMP's variable, so ours must not override the user's choice there.
+    share = environment.get("OMP_NUM_THREADS", str(threads)).partition(",")[0]
+    return {**dict.fromkeys(THREAD_LIMITS, share or str(threads)), **environment}

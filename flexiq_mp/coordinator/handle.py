@@ -1,0 +1,78 @@
+"""What a run's caller and the coordinator share."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from flexiq_mp.channel.messages import Context
+from flexiq_mp.parcels import Block, DeadLetter
+from flexiq_mp.store.claims import Claim
+
+if TYPE_CHECKING:
+    from flexiq_mp.payload.scope import Scope
+
+
+class News(NamedTuple):
+    """Outcomes that have been committed, and what the coordinator knows of the pace."""
+
+    results: Sequence[Block]
+    dead: Sequence[DeadLetter]
+    batch_size: int
+    bytes_per_result: float
+
+
+class Output(Protocol):
+    def write(self, stream: int, text: str) -> None:
+        """Never blocks."""
+
+    def is_backed_up(self) -> bool: ...
+
+
+Mail = News | Callable[[], None] | None  # None says that the run has ended
+
+
+class RunHandle:
+    """With `held`, the caller gets all news in `mail`, and decides when the run is finished."""
+
+    def __init__(self, claim: Claim, scope: Scope, output: Output, *, held: bool = False) -> None:
+        self.claim = claim
+        self.scope = scope
+        self.output = output
+        self.held = held
+        self.context = Context()
+        self.revive = False
+        self.live_functions: Mapping[str, Any] = {}
+        self.mail: SimpleQueue[Mail] = SimpleQueue()
+        self.has_ended = False
+        self.error: BaseException | None = None  # what ended it, if not the run's own course
+        # Not an Event: Ctrl-C inside its Python code can leave its lock held.
+        self._waiters: list[SimpleQueue[Mail]] = [self.mail]
+
+    def run_on_caller(self, work: Callable[[], None]) -> None:
+        self.mail.put(work)
+
+    def end(self, error: BaseException | None = None) -> None:
+        self.claim.release()
+        self.error, self.has_ended = error, True
+        for waiter in list(self._waiters):
+            waiter.put(None)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        waiter: SimpleQueue[Mail] = SimpleQueue()
+        self._waiters.append(waiter)
+        try:
+            with contextlib.suppress(Empty):
+                if not self.has_ended:
+                    waiter.get(timeout=timeout)
+        finally:
+            self._waiters.remove(waiter)
+        return self.has_ended
+
+    def work_until_ended(self) -> None:
+        """Do the batches that an inline pool gives to this thread."""
+        while not self.has_ended:
+            if callable(work := self.mail.get()):
+                work()

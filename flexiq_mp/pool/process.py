@@ -1,0 +1,188 @@
+"""One worker process: starting it, its pipes, and its end."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from typing import Protocol
+
+from flexiq_mp import system
+from flexiq_mp.channel import cell
+from flexiq_mp.channel.link import Link
+from flexiq_mp.channel.messages import Limits, Message, Report, with_thread_limits
+from flexiq_mp.pool.output import OutputPipe
+from flexiq_mp.pool.reactor import Reactor
+
+DESCRIPTORS_PER_WORKER = 6
+_SOCKET_BUFFER = 4 << 20
+_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
+    "from flexiq_mp.worker.main import main; main{arguments}"
+)
+
+_living: set[WorkerProcess] = set()
+_fork_guard = threading.RLock()  # No fork may copy descriptors that are not in `_living` yet.
+
+
+def _disown_all() -> None:
+    """A forked child must not keep lifelines open after its parent has died."""
+    _fork_guard.release()
+    while _living:
+        _living.pop().disown()
+
+
+os.register_at_fork(
+    before=_fork_guard.acquire, after_in_parent=_fork_guard.release, after_in_child=_disown_all
+)
+
+
+class Watcher(Protocol):
+    def on_report(self, process: WorkerProcess, report: Report) -> None: ...
+
+    def on_exit(self, process: WorkerProcess, code: int) -> None:
+        """Its cell can still be read during this call."""
+
+    def on_output(self, stream: int, text: str) -> None: ...
+
+
+class WorkerProcess:
+    def __init__(self, reactor: Reactor, watcher: Watcher, limits: Limits) -> None:
+        self._reactor = reactor
+        self._watcher = watcher
+        self._is_writing = False
+        self.is_gone = False
+        with _fork_guard, contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            self._start(limits, ours, theirs)
+            self._close_descriptors: Callable[[], None] = ours.pop_all().close
+            _living.add(self)
+        reactor.watch(self._link.fileno(), self._on_ready)
+        self.pause_output(False)
+
+    def send(self, messages: list[Message]) -> None:
+        self._write(lambda: self._link.send(messages))
+
+    def nudge(self) -> None:
+        """Ask for the results that are finished but not yet reported."""
+        with contextlib.suppress(OSError):
+            os.write(self._nudges, b"!")
+
+    def pause_output(self, paused: bool) -> None:
+        for pipe in self._pipes:
+            pipe.pause(paused)
+
+    @property
+    def pid(self) -> int:
+        return self._popen.pid
+
+    @property
+    def last_words(self) -> str:
+        return self._pipes[1].tail
+
+    def ask_to_leave(self) -> None:
+        """Let an idle worker exit in the ordinary way, flushing its files."""
+        with contextlib.suppress(OSError):
+            self._link.end_writing()
+
+    def kill(self) -> None:
+        """Kill it and all that it started. Its last reports, then `on_exit`, come at once."""
+        if self.is_gone:
+            return
+        system.kill_group(self.pid)
+        code = self._popen.wait()
+        with contextlib.suppress(EOFError, BlockingIOError):
+            while True:
+                self._receive()
+        for pipe in self._pipes:
+            pipe.drain()
+        self.is_gone = True
+        self._reactor.unwatch(self._link.fileno())
+        self.pause_output(True)
+        try:
+            self._watcher.on_exit(self, code)
+        finally:
+            with _fork_guard:
+                _living.discard(self)
+                self._close_descriptors()
+
+    def disown(self) -> None:
+        self._popen.returncode = 0  # It is not ours to wait for.
+        self._close_descriptors()
+
+    def _start(
+        self, limits: Limits, ours: contextlib.ExitStack, theirs: contextlib.ExitStack
+    ) -> None:
+        def pipe(*, we_read: bool) -> tuple[int, int]:
+            our_end, their_end = os.pipe()[:: 1 if we_read else -1]
+            ours.callback(os.close, our_end)
+            theirs.callback(os.close, their_end)
+            os.set_blocking(our_end, False)
+            return our_end, their_end
+
+        near, far = socket.socketpair()
+        theirs.enter_context(far)
+        for end in (near, far):
+            with contextlib.suppress(OSError):
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+        self._link = Link(near.detach(), blocking=False)
+        ours.callback(self._link.close)
+        page = system.nameless_memory(cell.SIZE)
+        theirs.callback(os.close, page)
+        self.cell = cell.Cell(page)
+        ours.callback(self.cell.close)
+        self._nudges, nudges = pipe(we_read=False)
+        _, lifeline = pipe(we_read=False)
+        (stdout, their_stdout), (stderr, their_stderr) = pipe(we_read=True), pipe(we_read=True)
+        self._pipes = [
+            OutputPipe(self._reactor, stdout, lambda text: self._watcher.on_output(1, text)),
+            OutputPipe(self._reactor, stderr, lambda text: self._watcher.on_output(2, text)),
+        ]
+        passed = far.fileno(), page, nudges, lifeline
+        self._popen = subprocess.Popen(
+            _command((*passed, tuple(limits))),
+            stdin=subprocess.DEVNULL,
+            stdout=their_stdout,
+            stderr=their_stderr,
+            pass_fds=passed,
+            env=with_thread_limits(os.environ.copy(), limits.threads),
+            start_new_session=True,
+        )
+        system.arm_lifeline(lifeline, self.pid)
+
+    def _write(self, write: Callable[[], bool]) -> None:
+        try:
+            is_writing = not write()
+        except ConnectionError:
+            is_writing = False  # It has died, which reading will tell.
+        if is_writing != self._is_writing:
+            self._is_writing = is_writing
+            self._reactor.watch_writing(self._link.fileno(), is_writing)
+
+    def _on_ready(self, _: int) -> None:
+        if self._is_writing:
+            self._write(self._link.flush)
+        try:
+            self._receive()
+        except BlockingIOError:
+            pass
+        except EOFError:
+            self.kill()
+
+    def _receive(self) -> None:
+        for report in self._link.receive():
+            if report.final:
+                for pipe in self._pipes:
+                    pipe.drain()  # What a task printed goes before its result.
+            self._watcher.on_report(self, report)
+
+
+def _command(arguments: tuple[object, ...]) -> list[str]:
+    flags = ["-O"] * sys.flags.optimize + ["-B"] * sys.dont_write_bytecode
+    flags += ["-X", "utf8"] * sys.flags.utf8_mode
+    path = [entry for entry in sys.path if isinstance(entry, str)]
+    return [sys.executable, *flags, "-c", _BOOT.format(arguments=arguments), *path, _PACKAGE_PARENT]

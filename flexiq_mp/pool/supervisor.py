@@ -1,0 +1,228 @@
+"""Supervises one slot: hand-back, timeouts, blame, and replacing its worker."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections import deque
+
+from flexiq_mp.channel import cell
+from flexiq_mp.channel.messages import Limits, Report
+from flexiq_mp.parcels import ErrorRecord
+from flexiq_mp.pool import deaths
+from flexiq_mp.pool.briefing import Briefing
+from flexiq_mp.pool.flight import Flight
+from flexiq_mp.pool.process import WorkerProcess
+from flexiq_mp.pool.protocol import Batch, Job, Listener, Outcome
+from flexiq_mp.pool.reactor import Reactor, Timer
+
+_STOP_GRACE_SECONDS = 0.05  # for a quick item to end by itself, which keeps the worker warm
+_LEAVE_GRACE_SECONDS = 2.0
+_RECHECK_SECONDS = 0.02
+# Deaths outside any item end in an error. A SIGKILL comes from outside, so it counts for less.
+_MAX_STRIKES, _STRIKES_PER_OWN_DEATH = 10, 5
+
+
+class Supervisor:
+    def __init__(self, reactor: Reactor, listener: Listener, limits: Limits) -> None:
+        self.process: WorkerProcess | None = None
+        self.leaving: set[WorkerProcess] = set()
+        self._reactor = reactor
+        self._listener = listener
+        self._limits = limits
+        self._briefing = Briefing()
+        self._flights: deque[Flight] = deque()
+        self._last_job: Job | None = None
+        self._next_ticket = 1
+        self._timer: Timer | None = None
+        self._strikes = 0
+        self._overdue_ticket: int | None = None
+        self._killed_on_purpose = False
+        self._is_paused = False
+
+    def send(self, batch: Batch) -> None:
+        flight = Flight(batch, self._next_ticket)
+        try:
+            process = self.process or self._start()
+        except OSError as error:
+            fatal = ErrorRecord("WorkerStartError", f"a worker could not be started: {error}")
+            self._reactor.post(lambda: self._emit(flight, flight.abandon(fatal)))
+            return
+        self._next_ticket += batch.stop - batch.start
+        flight.began = time.monotonic()
+        self._flights.append(flight)
+        process.send(self._briefing.messages_for(batch, flight.ticket))
+        self._set_timer()
+
+    def stop(self, batch: Batch) -> None:
+        for flight in self._flights:
+            if flight.batch is batch and flight.kill_at is None:
+                flight.kill_at = time.monotonic() + _STOP_GRACE_SECONDS
+        self._set_timer()
+
+    def forget(self, job: Job) -> None:
+        self._briefing.forget(job.spec.key)
+        if job is self._last_job:
+            self._last_job = None
+
+    def send_unsent(self) -> None:
+        if self.process and (messages := self._briefing.take_unsent()):
+            self.process.send(messages)
+
+    def pause_output(self, paused: bool) -> None:
+        self._is_paused = paused
+        if self.process:
+            self.process.pause_output(paused)
+
+    def rest(self) -> None:
+        if self.process and not self._flights:
+            self._let_leave(self.process)
+
+    def close(self) -> None:
+        """Start to end the worker. It is gone once `leaving` is empty."""
+        is_busy = bool(self._flights)
+        self._flights.clear()
+        if process := self.process:
+            self._let_leave(process)
+            if is_busy:
+                process.kill()
+
+    def on_output(self, stream: int, text: str) -> None:
+        job = self._flights[0].batch.job if self._flights else self._last_job
+        self._listener.on_output(job, stream, text)
+
+    def on_report(self, process: WorkerProcess, report: Report) -> None:
+        if process is not self.process:
+            return
+        self._strikes = 0
+        flight = self._flights[0]
+        if report.final:
+            self._flights.popleft()
+            self._last_job = flight.batch.job
+            if self._flights:
+                self._flights[0].began = time.monotonic()
+        self._emit(flight, flight.absorb(report))
+        if report.retiring:
+            self._let_leave(process)
+            while self._flights:
+                flight = self._flights.popleft()
+                self._emit(flight, flight.abandon())
+        self._set_timer()
+
+    def on_exit(self, process: WorkerProcess, code: int) -> None:
+        self.leaving.discard(process)
+        if process is not self.process:
+            return
+        self.process = None
+        for position, flight in enumerate(self._flights):
+            is_first = position == 0
+            self._emit(flight, self._judge(flight, process, code) if is_first else flight.abandon())
+        self._flights.clear()
+        self._set_timer()
+
+    def _start(self) -> WorkerProcess:
+        self.process = WorkerProcess(self._reactor, self, self._limits)
+        self.process.pause_output(self._is_paused)
+        self._briefing = Briefing()
+        self._overdue_ticket, self._killed_on_purpose = None, False
+        return self.process
+
+    def _let_leave(self, process: WorkerProcess) -> None:
+        self.process = None
+        self.leaving.add(process)
+        process.pause_output(False)
+        process.ask_to_leave()
+        self._reactor.call_later(_LEAVE_GRACE_SECONDS, process.kill)
+
+    def _emit(self, flight: Flight, outcome: Outcome) -> None:
+        if not flight.is_closed:
+            flight.is_closed = outcome.final
+            self._listener.on_outcome(flight.batch, outcome)
+
+    def _judge(self, flight: Flight, process: WorkerProcess, code: int) -> Outcome:
+        """What the worker's death means for the batch that it was working on."""
+        ticket, _, phase, _ = process.cell.words[:4].tolist()
+        seconds, timeout = time.monotonic() - flight.began, flight.batch.task.timeout
+        if timeout and (overdue := self._overdue_ticket) and flight.holds(overdue):
+            return flight.blame(overdue, deaths.timed_out(timeout), seconds, crashed=False)
+        if self._killed_on_purpose or flight.kill_at is not None:
+            return flight.abandon()
+        dump = process.cell.dump()
+        if phase == cell.RUNNING and flight.holds(ticket):
+            self._strikes = 0
+            error = deaths.crashed(code, "ran this item", dump)
+            return flight.blame(ticket, error, seconds, crashed=True)
+        self._strikes += 1 if code == -signal.SIGKILL else _STRIKES_PER_OWN_DEATH
+        if self._strikes < _MAX_STRIKES:
+            return flight.abandon()
+        if phase == cell.DECODING:
+            return flight.blame_all(deaths.crashed(code, "unpickled the item's block", dump))
+        self._strikes = 0
+        return flight.abandon(deaths.cannot_start(code, dump or process.last_words))
+
+    def _set_timer(self, at_least: float = 0.0) -> None:
+        if self._timer:
+            self._timer.cancel()
+        times = [self._hand_back_time(), self._kill_time(), self._timeout_time()]
+        if due := min(filter(None, times), default=None):
+            seconds = max(due - time.monotonic(), at_least)
+            self._timer = self._reactor.call_later(seconds, self._on_timer)
+
+    def _hand_back_time(self) -> float | None:
+        open_flights = [flight for flight in self._flights if not flight.is_revoked]
+        if not open_flights:
+            return None
+        if any(flight.kill_at for flight in open_flights):
+            return time.monotonic()
+        head = self._flights[0]
+        if open_flights == [head] and head.stop - head.start == 1:
+            return None
+        return head.began + head.batch.patience
+
+    def _kill_time(self) -> float | None:
+        return self._flights[0].kill_at if self._flights else None
+
+    def _timeout_time(self) -> float | None:
+        if not (
+            self.process and self._flights and (timeout := self._flights[0].batch.task.timeout)
+        ):
+            return None
+        words = self.process.cell.words
+        if words[cell.PHASE] != cell.RUNNING:
+            return time.monotonic() + timeout
+        # While we were suspended, the item may have waited for us to read its output.
+        return max(words[cell.STARTED_NS] / 1e9, self._reactor.overslept_at) + timeout
+
+    def _on_timer(self) -> None:
+        process = self.process
+        if process is None:
+            return
+        words, now = process.cell.words, time.monotonic()
+        ticket = words[cell.TICKET]
+        if (due := self._timeout_time()) and due <= now and self._flights[0].holds(ticket):
+            self._overdue_ticket, self._killed_on_purpose = ticket, True
+            process.kill()
+        elif (
+            (due := self._hand_back_time()) and due <= time.monotonic() and self._may_revoke(words)
+        ):
+            self._revoke(process)
+        elif (due := self._kill_time()) and due <= now:
+            self._killed_on_purpose = True
+            process.kill()
+        else:
+            self._set_timer(at_least=_RECHECK_SECONDS)
+
+    def _may_revoke(self, words: memoryview) -> bool:
+        # Taking a batch from a worker that is still unpickling it could go on for ever.
+        return words[cell.PHASE] == cell.RUNNING or any(flight.kill_at for flight in self._flights)
+
+    def _revoke(self, process: WorkerProcess) -> None:
+        process.cell.words[cell.FLOOR] = self._next_ticket
+        process.nudge()  # The system call also orders the write above before the read below.
+        ticket = process.cell.words[cell.TICKET]
+        for position, flight in enumerate(self._flights):
+            if not flight.is_revoked:
+                self._emit(flight, flight.revoke(ticket, may_close=position > 0))
+        if self._flights[0].kill_at:
+            self._flights[0].kill_at = time.monotonic() + _STOP_GRACE_SECONDS
+        self._set_timer()

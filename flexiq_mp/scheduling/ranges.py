@@ -1,0 +1,70 @@
+"""Sets of indices, kept as ranges."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+
+Span = tuple[int, int]
+
+
+class IndexSet:
+    """A set of integers whose cost follows the number of ranges, not of members."""
+
+    __slots__ = ("_edges", "_size")
+
+    def __init__(self, spans: Iterable[Span] = ()) -> None:
+        self._edges: list[int] = []  # start, stop, start, stop, ... in rising order
+        self._size = 0
+        for start, stop in spans:
+            self.add(start, stop)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __contains__(self, index: int) -> bool:
+        return bisect_right(self._edges, index) % 2 == 1
+
+    def __iter__(self) -> Iterator[Span]:
+        return zip(self._edges[::2], self._edges[1::2], strict=True)
+
+    @property
+    def first(self) -> Span:
+        return self._edges[0], self._edges[1]
+
+    def add(self, start: int, stop: int) -> None:
+        self._set(start, stop, member=True)
+
+    def remove(self, start: int, stop: int) -> None:
+        self._set(start, stop, member=False)
+
+    def around(self, index: int) -> Span:
+        """The range that holds the member `index`."""
+        at = bisect_right(self._edges, index)
+        return self._edges[at - 1], self._edges[at]
+
+    def within(self, start: int, stop: int) -> list[Span]:
+        """The members from `start` to `stop`."""
+        return self._runs(start, stop, member=True)
+
+    def gaps(self, start: int, stop: int) -> list[Span]:
+        """What is missing from `start` to `stop`."""
+        return self._runs(start, stop, member=False)
+
+    def _runs(self, start: int, stop: int, *, member: bool) -> list[Span]:
+        if start >= stop:
+            return []
+        low = bisect_right(self._edges, start)
+        cuts = [start, *self._edges[low : bisect_left(self._edges, stop)], stop]
+        first = 0 if low % 2 == member else 1
+        return list(zip(cuts[first::2], cuts[first + 1 :: 2], strict=False))
+
+    def _set(self, start: int, stop: int, *, member: bool) -> None:
+        changed = 0
+        for low, high in self._runs(start, stop, member=not member):
+            changed += high - low
+        if not changed:
+            return
+        self._size += changed if member else -changed
+        low, high = bisect_left(self._edges, start), bisect_right(self._edges, stop)
+        self._edges[low:high] = [start] * (low % 2 != member) + [stop] * (high % 2 != member)

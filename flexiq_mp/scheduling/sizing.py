@@ -1,0 +1,55 @@
+"""How many items make a batch."""
+
+from __future__ import annotations
+
+TARGET_SECONDS = 0.04
+MAX_ITEMS = 32_768
+MAX_BYTES = 2 << 20
+_NOT_WORTH_SHARING_SECONDS = 0.001
+_LEAST_PATIENCE_SECONDS = 0.015
+
+
+class BatchSizer:
+    """Sizes one node's batches from what its earlier ones took, in time and in bytes."""
+
+    __slots__ = ("bytes_per_item", "seconds_per_item")
+
+    def __init__(self) -> None:
+        self.seconds_per_item: float | None = None
+        self.bytes_per_item = 1.0
+
+    def observe(self, items: int, seconds: float, result_bytes: int) -> None:
+        seconds_per_item = max(seconds / items, 1e-9)
+        # Slower items count at once; quicker ones may be luck, and get there in a few batches.
+        self.seconds_per_item = max(seconds_per_item, (self.seconds_per_item or 0) / 4)
+        self.bytes_per_item = max(result_bytes / items, self.bytes_per_item / 4, 1.0)
+
+    def forget(self) -> None:
+        """A batch overran, so the next item is measured on its own."""
+        self.seconds_per_item = None
+
+    def full_size(self, round_trip: float) -> int:
+        if self.seconds_per_item is None:
+            return 1
+        by_time = target_seconds(round_trip) / self.seconds_per_item
+        return max(1, int(min(by_time, MAX_BYTES / self.bytes_per_item, MAX_ITEMS)))
+
+    def size(self, waiting: int, slots: int, round_trip: float) -> int:
+        """Near the end batches shrink, so that the slots finish together."""
+        if self.seconds_per_item is None:
+            return 1
+        least = int(max(_NOT_WORTH_SHARING_SECONDS, round_trip) / self.seconds_per_item)
+        return min(self.full_size(round_trip), max(waiting // (2 * slots), least, 1))
+
+    def is_quick(self, round_trip: float) -> bool:
+        """Whether a batch will be over so soon that another may wait behind it."""
+        seconds = self.seconds_per_item
+        return seconds is not None and seconds <= 1.5 * target_seconds(round_trip)
+
+    def patience(self, items: int) -> float:
+        """The seconds after which a batch hands back what it has not started."""
+        return _LEAST_PATIENCE_SECONDS + 2 * items * (self.seconds_per_item or 0)
+
+
+def target_seconds(round_trip: float) -> float:
+    return max(TARGET_SECONDS, 5 * round_trip)

@@ -1,0 +1,58 @@
+"""A claim on a run: the right to run it or to alter it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from flexiq_mp.errors import RunBusyError
+from flexiq_mp.records import Feed, NewRun
+from flexiq_mp.store import queries, runs
+from flexiq_mp.store.database import Store
+from flexiq_mp.store.transaction import Transaction
+
+
+class Claim:
+    """Made before it is taken, so that it can be released wherever Ctrl-C strikes."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.run = 0
+        self._token = object()
+
+    def create(self, new: NewRun, feeds: Sequence[Feed], *, served: bool) -> None:
+        def create_and_lock(tx: Transaction) -> None:
+            self.release()  # from an attempt that was rolled back
+            if (rival := queries.find(tx, new.id)) is not None:
+                raise _busy(tx, rival)  # It was not there when the caller looked.
+            self.run = runs.create(tx, new, served=served)
+            # Before the commit, or someone could see the run without an owner.
+            if not self.store.owners.claim(self.run, self._token):
+                raise RunBusyError("a live process still runs a deleted store of this name")
+            if feeds:
+                runs.add_items(tx, self.run, feeds)
+
+        self.store.write(create_and_lock)
+
+    def try_take(self, run: int) -> bool:
+        self.release()
+        self.run = run
+        return self.store.owners.claim(run, self._token)
+
+    def take(self, run: int) -> None:
+        if not self.try_take(run):
+            raise self.store.read(_busy, run)
+
+    def release(self) -> None:
+        self.store.owners.release(self.run, self._token)
+
+    def delete_run(self) -> None:
+        (folder,) = self.store.read(queries.run_columns, self.run, "folder")
+        self.store.write(runs.delete, self.run)
+        self.store.read(lambda tx: tx.shelf.sweep(folder, ()))
+
+    __del__ = release
+
+
+def _busy(tx: Transaction, run: int) -> RunBusyError:
+    run_id, pid = queries.run_columns(tx, run, "id, owner_pid")
+    return RunBusyError(f"run {run_id!r} is owned by the live process {pid}", pid)

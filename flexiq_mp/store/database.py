@@ -1,0 +1,159 @@
+"""A store: one connection, used by one thread at a time, a transaction at a time."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
+
+from flexiq_mp.errors import OptionError, StoreError
+from flexiq_mp.store import format
+from flexiq_mp.store.ownership import Owners
+from flexiq_mp.store.shelf import FileShelf, LooseShelf
+from flexiq_mp.store.transaction import Transaction
+
+P = ParamSpec("P")
+T = TypeVar("T")
+StorePath = str | os.PathLike[str]
+
+_BUSY_CODES = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
+_stores: weakref.WeakSet[Store] = weakref.WeakSet()
+
+
+def default_path() -> str:
+    return os.environ.get("FLEXIQ_MP_STORE") or os.path.join(".flexiq_mp", "store.db")
+
+
+class Store:
+    """Without a path, a private throw-away store. A closed file is opened again when needed."""
+
+    def __init__(self, path: StorePath | None = None) -> None:
+        self._lock = threading.RLock()
+        self._open: Transaction | None = None
+        self._is_inherited = False
+        if path is not None and (
+            not isinstance(path, str | os.PathLike) or path in ("", ":memory:")
+        ):
+            raise OptionError(f"store must be the path of a file, or None, not {path!r}")
+        self.path = None if path is None else os.path.realpath(os.path.expanduser(path))
+        self._shelf = FileShelf(f"{self.path}-blobs") if self.path else LooseShelf()
+        _stores.add(self)
+        self.read(lambda _: None)  # Refuse the wrong file before putting anything beside it.
+        try:
+            self.owners = Owners.of(f"{self.path}-owners") if self.path else Owners()
+        except OSError as error:
+            raise self._explain(error) from None
+
+    @property
+    def is_durable(self) -> bool:
+        return self.path is not None
+
+    def read(
+        self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        return self._transact("BEGIN", lambda tx: work(tx, *args, **kwargs))
+
+    def write(
+        self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Waits for as long as another process is writing. `work` may be run again."""
+        return self._transact("BEGIN IMMEDIATE", lambda tx: work(tx, *args, **kwargs))
+
+    def give_space_back(self) -> None:
+        if self.is_durable:
+            script = "PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);"
+            self._transact("", lambda tx: tx.connection.executescript(script))
+
+    def close(self) -> None:
+        """Leave the file whole, without its WAL. A throw-away store lasts while it is held."""
+        if self.is_durable:
+            self._disconnect()
+
+    def __del__(self) -> None:
+        self._disconnect()
+
+    def _disconnect(self) -> None:
+        with self._lock:
+            if tx := self._open:
+                self._open = None
+                tx.connection.close()
+
+    def _transact(self, begin: str, work: Callable[[Transaction], T]) -> T:
+        while True:
+            with self._lock:
+                try:
+                    return self._attempt(begin, work)
+                except (sqlite3.Error, OSError) as error:
+                    if self._open:
+                        self._remove_blobs(self._open.added_blobs)
+                    if getattr(error, "sqlite_errorcode", 0) & 0xFF not in _BUSY_CODES:
+                        raise self._explain(error) from None
+            time.sleep(0.002)
+
+    def _attempt(self, begin: str, work: Callable[[Transaction], T]) -> T:
+        tx = self._open or self._connect()
+        tx.added_blobs.clear()
+        tx.dropped_blobs.clear()
+        # Both this and the lock are left in C, so that Ctrl-C cannot strand a transaction.
+        with tx.connection:
+            tx.connection.execute(begin)
+            result = work(tx)
+        self._remove_blobs(tx.dropped_blobs)
+        return result
+
+    def _connect(self) -> Transaction:
+        if self._is_inherited:
+            raise StoreError("a throw-away store cannot be used in a forked child")
+        connection = format.open_file(self.path) if self.path else format.open_throw_away()
+        try:
+            self._open = Transaction(connection, self._shelf)
+        except BaseException:
+            connection.close()
+            raise
+        return self._open
+
+    def _remove_blobs(self, names: list[str]) -> None:
+        while names:
+            self._shelf.remove(names.pop())
+
+    def _explain(self, error: Exception) -> StoreError:
+        where = f"the store {self.path}" if self.path else "the temporary store"
+        hint = {
+            sqlite3.SQLITE_NOTADB: "; it was left as it is",
+            sqlite3.SQLITE_FULL: "; what was committed is intact, so make room and run it again",
+            sqlite3.SQLITE_IOERR: "; the disk may be full, and what was committed is intact",
+            sqlite3.SQLITE_CANTOPEN: "; is it or its folder read-only?",
+        }.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, "")
+        return StoreError(f"cannot use {where}: {error}{hint}")
+
+
+_locked_for_fork: list[Store] = []
+
+
+def _before_fork() -> None:
+    """SQLite's state for an open file must not cross a fork, even if the child never uses it."""
+    for store in list(_stores):
+        store._lock.acquire()
+        _locked_for_fork.append(store)
+        store.close()
+
+
+def _after_fork(*, in_child: bool) -> None:
+    while _locked_for_fork:
+        store = _locked_for_fork.pop()
+        if in_child and not store.is_durable:
+            _never_closed.append(store._open)
+            store._open, store._is_inherited = None, True
+        store._lock.release()
+
+
+_never_closed: list[Transaction | None] = []
+os.register_at_fork(
+    before=_before_fork,
+    after_in_parent=lambda: _after_fork(in_child=False),
+    after_in_child=lambda: _after_fork(in_child=True),
+)

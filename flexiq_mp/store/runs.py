@@ -1,0 +1,155 @@
+"""Creates, alters and deletes whole runs, outside any tracker."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Collection, Mapping, Sequence
+
+from flexiq_mp.parcels import Parcel
+from flexiq_mp.records import Feed, Fingerprint, NewRun, Role, RunKind
+from flexiq_mp.store import changes
+from flexiq_mp.store.plans import plan_to_json
+from flexiq_mp.store.transaction import Transaction
+
+
+def create(tx: Transaction, new: NewRun, *, served: bool) -> int:
+    run = tx.run(
+        "INSERT INTO runs (id, kind, name, state, served, owner_pid, created_at, folder)"
+        " VALUES (?, ?, ?, 'pending', ?, ?, ?, ?)",
+        *(new.id, str(new.kind), new.name, int(served), None if served else os.getpid()),
+        *(time.time(), os.urandom(8).hex()),
+    )
+    _save_recipe(tx, run, new)
+    return run
+
+
+def revise(tx: Transaction, run: int, new: NewRun, wiped: Collection[str] = ()) -> None:
+    """Give a run new code and options. Nodes that are `wiped` or gone lose all they had."""
+    if new.kind is not RunKind.WORKFLOW:  # Its one node is named after the function.
+        tx.run("UPDATE nodes SET name = ? WHERE run = ?", new.nodes[0].name, run)
+    names = {plan.name for plan in new.nodes}
+    for node, name in tx.rows("SELECT key, name FROM nodes WHERE run = ?", run):
+        if name not in names:
+            tx.run("DELETE FROM nodes WHERE key = ?", node)
+        elif name in wiped:
+            changes.wipe(tx, node)
+    tx.run("DELETE FROM code WHERE run = ? AND kind <> 'definition'", run)
+    tx.run("UPDATE runs SET name = ?, kind = ? WHERE key = ?", new.name, str(new.kind), run)
+    _save_recipe(tx, run, new)
+
+
+def mend(
+    tx: Transaction,
+    run: int,
+    functions: Mapping[str, Parcel],
+    definitions: Mapping[str, Parcel],
+    fingerprint: Fingerprint,
+) -> None:
+    changes.save_code(tx, run, "function", functions)
+    changes.save_code(tx, run, "definition", definitions)
+    tx.run("UPDATE recipes SET fingerprint = ? WHERE run = ?", json.dumps(fingerprint), run)
+
+
+def add_items(tx: Transaction, run: int, feeds: Sequence[Feed]) -> None:
+    """Feed a map that no tracker is following yet."""
+    node = _only_node(tx, run)
+    for feed in feeds:
+        changes.add_feed(tx, run, node, feed)
+        total = feed.blocks[-1].stop if feed.blocks else 0
+        tx.run(
+            "UPDATE nodes SET total = max(total, ?), sealed = ? WHERE key = ?",
+            *(total, int(feed.last), node),
+        )
+
+
+def replace_items(
+    tx: Transaction, run: int, feed: Feed, changed: Sequence[tuple[int, int]]
+) -> None:
+    """Put other items in the place of whole blocks. The `changed` ones lose their outcomes."""
+    node = _only_node(tx, run)
+    span = feed.blocks[0].start, feed.blocks[-1].stop
+    tx.run(
+        "DELETE FROM spans WHERE node = ? AND role = ? AND start >= ? AND start < ?",
+        *(node, Role.ITEMS, *span),
+    )
+    changes.add_feed(tx, run, node, feed)
+    _forget_outcomes(tx, node, changed)
+
+
+def reopen_input(tx: Transaction, run: int, total: int, *, keep_outcomes: bool) -> None:
+    """Drop the items from `total` on, where a block begins, so that others can follow."""
+    node = _only_node(tx, run)
+    before = tx.value("SELECT total FROM nodes WHERE key = ?", node)
+    tx.run("DELETE FROM spans WHERE node = ? AND role = ? AND start >= ?", node, Role.ITEMS, total)
+    tx.run("UPDATE nodes SET total = ?, sealed = 0 WHERE key = ?", total, node)
+    _forget_outcomes(tx, node, [(total if keep_outcomes else 0, max(before, total))])
+
+
+def note_owner(tx: Transaction, run: int, *, served: bool | None = None) -> None:
+    """Record this process as the owner, and clear away what a dead one may have left."""
+    tx.run(
+        "UPDATE runs SET owner_pid = ?, served = coalesce(?, served) WHERE key = ?",
+        *(os.getpid(), served, run),
+    )
+    folder = tx.value("SELECT folder FROM runs WHERE key = ?", run)
+    named = tx.rows("SELECT blob FROM parcels WHERE blob > ?1 || '/' AND blob < ?1 || '0'", folder)
+    if folder:
+        tx.shelf.sweep(folder, {name for (name,) in named})
+
+
+def hand_to_workers(tx: Transaction, run: int) -> None:
+    tx.run("UPDATE runs SET served = 1, owner_pid = NULL WHERE key = ?", run)
+
+
+def request_cancel(tx: Transaction, run: int) -> None:
+    tx.run(
+        "UPDATE runs SET cancel_requested = 1 WHERE key = ? AND state IN ('pending', 'running')",
+        run,
+    )
+
+
+def delete(tx: Transaction, run: int) -> None:
+    tx.run("DELETE FROM runs WHERE key = ?", run)
+
+
+def _only_node(tx: Transaction, run: int) -> int:
+    return int(tx.value("SELECT key FROM nodes WHERE run = ?", run))
+
+
+def _forget_outcomes(tx: Transaction, node: int, spans: Sequence[tuple[int, int]]) -> None:
+    if not spans:
+        return
+    for start, stop in spans:
+        changes.cut_out_results(tx, node, start, stop)
+        tx.run("DELETE FROM failures WHERE node = ? AND item >= ? AND item < ?", node, start, stop)
+    completed = tx.value(
+        "SELECT coalesce(sum(stop - start), 0) FROM spans WHERE node = ? AND role = ?",
+        *(node, Role.RESULTS),
+    )
+    attempts, failed = tx.row(
+        "SELECT count(*), coalesce(sum(retry_at IS NULL AND cleared IS NULL), 0)"
+        " FROM failures WHERE node = ?",
+        node,
+    )
+    tx.run(
+        "UPDATE nodes SET state = 'pending', completed = ?, failed = ?, attempts = ? WHERE key = ?",
+        *(completed, failed, completed + attempts, node),
+    )
+    tx.run(
+        "UPDATE runs SET state = 'pending' WHERE key = (SELECT run FROM nodes WHERE key = ?)", node
+    )
+
+
+def _save_recipe(tx: Transaction, run: int, new: NewRun) -> None:
+    recipe = json.dumps(new.settings), json.dumps(new.fingerprint)
+    tx.run("INSERT OR REPLACE INTO recipes VALUES (?, ?, ?)", run, *recipe)
+    tx.connection.executemany(
+        "INSERT INTO nodes (run, name, position, plan) VALUES (?, ?, ?, ?) ON CONFLICT (run, name)"
+        " DO UPDATE SET position = excluded.position, plan = excluded.plan",
+        [(run, plan.name, position, plan_to_json(plan)) for position, plan in enumerate(new.nodes)],
+    )
+    changes.save_code(tx, run, "function", new.functions)
+    changes.save_code(tx, run, "initializer", new.initializer)
+    changes.save_code(tx, run, "definition", new.definitions)

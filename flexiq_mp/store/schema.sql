@@ -1,0 +1,106 @@
+-- Format 1. docs/store.md explains it; a change here needs a migration.
+
+CREATE TABLE runs (
+    key INTEGER PRIMARY KEY AUTOINCREMENT,  -- also the byte that its owner locks, so never reused
+    id TEXT NOT NULL UNIQUE,
+    kind TEXT NOT NULL,
+    name TEXT NOT NULL,
+    state TEXT NOT NULL,
+    served INTEGER NOT NULL,                -- 1 if `flexiq-mp worker` is to run it
+    cancel_requested INTEGER NOT NULL DEFAULT 0,
+    owner_pid INTEGER,                      -- the latest owner, for messages only
+    created_at REAL NOT NULL,
+    finished_at REAL,
+    folder TEXT NOT NULL,                   -- where its blobs lie
+    error TEXT,                             -- JSON
+    summary TEXT                            -- JSON
+);
+CREATE INDEX runs_to_serve ON runs (key)
+    WHERE served AND state IN ('pending', 'running', 'interrupted');
+CREATE INDEX runs_to_cancel ON runs (key) WHERE cancel_requested;
+CREATE INDEX runs_unfinished ON runs (name) WHERE state <> 'completed';
+
+-- Apart from `runs`, whose rows are rewritten often.
+CREATE TABLE recipes (
+    run INTEGER PRIMARY KEY REFERENCES runs ON DELETE CASCADE,
+    settings TEXT NOT NULL,                 -- JSON
+    fingerprint TEXT NOT NULL               -- JSON
+);
+
+CREATE TABLE nodes (
+    key INTEGER PRIMARY KEY,
+    run INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE,
+    name TEXT NOT NULL,
+    position INTEGER NOT NULL,
+    plan TEXT NOT NULL,                     -- JSON
+    round INTEGER NOT NULL DEFAULT 0,       -- how often it was retried or resumed
+    state TEXT NOT NULL DEFAULT 'pending',
+    total INTEGER NOT NULL DEFAULT 0,
+    sealed INTEGER NOT NULL DEFAULT 0,
+    completed INTEGER NOT NULL DEFAULT 0,
+    failed INTEGER NOT NULL DEFAULT 0,
+    attempts INTEGER NOT NULL DEFAULT 0,
+    error TEXT,                             -- JSON
+    parts,                                  -- a count, or the reason why there are none
+    released TEXT NOT NULL DEFAULT '[]',    -- JSON ranges
+    running TEXT NOT NULL DEFAULT '[]',     -- JSON ranges
+    UNIQUE (run, name)
+);
+
+CREATE TABLE parcels (
+    key INTEGER PRIMARY KEY AUTOINCREMENT,  -- rises with time, which keeps snapshots frozen
+    blob TEXT,
+    data BLOB NOT NULL
+);
+CREATE INDEX parcels_with_blobs ON parcels (blob) WHERE blob IS NOT NULL;
+
+CREATE TABLE code (
+    run INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE,
+    kind TEXT NOT NULL,                     -- function, initializer or definition
+    name TEXT NOT NULL,
+    parcel INTEGER NOT NULL,
+    PRIMARY KEY (run, kind, name)
+) WITHOUT ROWID;
+
+CREATE TABLE spans (
+    node INTEGER NOT NULL REFERENCES nodes ON DELETE CASCADE,
+    role INTEGER NOT NULL,                  -- 0 items, 1 results, 2 parts
+    start INTEGER NOT NULL,
+    stop INTEGER NOT NULL,
+    origin INTEGER NOT NULL,                -- the index of the parcel's first value
+    parcel INTEGER NOT NULL,
+    line INTEGER,
+    worker INTEGER,
+    started REAL,
+    seconds REAL,
+    PRIMARY KEY (node, role, start)
+) WITHOUT ROWID;
+CREATE INDEX spans_by_parcel ON spans (parcel);
+
+CREATE TABLE failures (
+    key INTEGER PRIMARY KEY AUTOINCREMENT,
+    node INTEGER NOT NULL REFERENCES nodes ON DELETE CASCADE,
+    item INTEGER NOT NULL,
+    attempt INTEGER NOT NULL,
+    crashed INTEGER NOT NULL,
+    retry_at REAL,                          -- NULL on a dead letter
+    cleared INTEGER,                        -- the round that gave the item fresh attempts
+    type TEXT NOT NULL,
+    message TEXT NOT NULL,
+    traceback TEXT NOT NULL,
+    parcel INTEGER,
+    worker INTEGER,
+    started REAL,
+    seconds REAL
+);
+CREATE INDEX failures_by_item ON failures (node, item);
+
+CREATE TRIGGER drop_span_parcel AFTER DELETE ON spans
+WHEN NOT EXISTS (SELECT 1 FROM spans WHERE parcel = old.parcel)
+BEGIN DELETE FROM parcels WHERE key = old.parcel; END;
+
+CREATE TRIGGER drop_code_parcel AFTER DELETE ON code
+BEGIN DELETE FROM parcels WHERE key = old.parcel; END;
+
+CREATE TRIGGER drop_failure_parcel AFTER DELETE ON failures
+BEGIN DELETE FROM parcels WHERE key = old.parcel; END;

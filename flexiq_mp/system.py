@@ -1,0 +1,108 @@
+"""What is particular to an operating system."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import sys
+
+from flexiq_mp.errors import FlexiqError
+
+if sys.platform == "win32":
+    raise FlexiqError("flexiq-mp runs on Linux and macOS. On Windows, use it inside WSL.")
+
+import fcntl
+
+_NETWORK_FILE_SYSTEMS = {
+    *("nfs", "nfs4", "lustre", "cifs", "smbfs", "smb3", "afs", "gpfs", "beegfs", "ceph"),
+    *("9p", "fuse.sshfs", "fuse.glusterfs"),
+}
+
+
+def usable_cpus() -> int:
+    """The CPUs that this process may use, counting affinity and cgroup quotas."""
+    if sys.platform != "linux":
+        return os.cpu_count() or 1
+    return min([len(os.sched_getaffinity(0)), *cgroup_quotas()])
+
+
+def cgroup_quotas(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> list[int]:
+    """The CPU quota of our cgroup and of each one above it, in whole CPUs."""
+    groups = {"/"}
+    for line in _words(membership):
+        group = line.rpartition(":")[2]
+        while group.startswith("/") and group not in groups:
+            groups.add(group)
+            group = os.path.dirname(group)
+    limits = [_words(f"{root}{group}/cpu.max") for group in groups]
+    limits += [
+        _words(f"{root}/cpu{group}/cpu.cfs_quota_us")
+        + _words(f"{root}/cpu{group}/cpu.cfs_period_us")
+        for group in groups
+    ]
+    return [
+        math.ceil(int(limit[0]) / int(limit[1]))
+        for limit in limits
+        if len(limit) == 2 and limit[0].isdecimal()
+    ]
+
+
+def _words(path: str) -> list[str]:
+    try:
+        with open(path) as file:
+            return file.read().split()
+    except OSError:
+        return []
+
+
+def arm_lifeline(read_end: int, group: int) -> None:
+    """Have the kernel kill the process group once the pipe's write end closes.
+
+    Elsewhere than on Linux, the worker's side thread notices and does so, if it can get the GIL.
+    """
+    if sys.platform == "linux":
+        fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(read_end, fcntl.F_SETFL, fcntl.fcntl(read_end, fcntl.F_GETFL) | os.O_ASYNC)
+
+
+def kill_group(group: int) -> None:
+    # macOS answers with a permission error when only zombies are left.
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGKILL)
+
+
+def nameless_memory(size: int) -> int:
+    """A descriptor of `size` zero bytes that another process can map."""
+    if sys.platform == "linux" and hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("flexiq-mp")
+    else:
+        import tempfile
+
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+def allow_descriptors(count: int) -> None:
+    """Raise the soft limit on open files to `count`, as far as the hard one allows."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
+
+
+def is_on_network(path: str) -> bool:
+    """Whether the real path lies on a file system that several machines share."""
+    import psutil
+
+    above = [
+        (len(mount.mountpoint), order, mount.fstype)
+        for order, mount in enumerate(psutil.disk_partitions(all=True))
+        if path.startswith(mount.mountpoint.rstrip("/") + "/")
+    ]
+    return bool(above) and max(above)[2] in _NETWORK_FILE_SYSTEMS

@@ -1,0 +1,144 @@
+"""A worker's state: the runs it knows, and the order it is working on."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from importlib import invalidate_caches
+
+from flexiq_mp.channel import cell, messages
+from flexiq_mp.channel.messages import JobSpec, Limits, Message, Order, Report, TaskSpec
+from flexiq_mp.parcels import Block, ErrorRecord, Parcel
+from flexiq_mp.payload.scope import Scope, run_initializer
+from flexiq_mp.worker import capture
+from flexiq_mp.worker.batch import BatchRun
+from flexiq_mp.worker.surroundings import Surroundings
+from flexiq_mp.worker.task import LoadedTask
+from flexiq_mp.worker.wear import Wear
+
+
+class _Job:
+    def __init__(self, spec: JobSpec) -> None:
+        self.spec = spec
+        self.definitions: dict[str, Parcel] = {}
+        self.scope: Scope | None = None
+        self.tasks: list[int] = []
+
+
+class _Task:
+    def __init__(self, spec: TaskSpec) -> None:
+        self.spec = spec
+        self.loaded: LoadedTask | None = None
+        self.last_block: Block | None = None
+
+
+class Server:
+    def __init__(self, limits: Limits, words: memoryview, send: Callable[[Report], object]) -> None:
+        self.retiring = False
+        self._words = words
+        self._send = send
+        self._surroundings = Surroundings(limits.threads)
+        self._is_worn_out = (
+            Wear(limits).after_item if limits.max_tasks or limits.max_memory else None
+        )
+        self._jobs: dict[int, _Job] = {}
+        self._tasks: dict[int, _Task] = {}
+        self._current_job: _Job | None = None
+        self._batch: BatchRun | None = None
+        self._initialized: dict[str, Mapping[str, object]] = {}
+        self._own_main = sys.modules["__main__"]
+
+    def handle(self, message: Message) -> None:
+        match message:
+            case Order():
+                self._run(message)
+            case JobSpec():
+                self._jobs[message.key] = _Job(message)
+            case TaskSpec():
+                self._tasks[message.key] = _Task(message)
+                self._jobs[message.job].tasks.append(message.key)
+            case messages.Definitions():
+                self._jobs[message.job].definitions.update(message.by_name)
+            case messages.Forget():
+                self._forget(self._jobs.pop(message.job))
+
+    def report_so_far(self) -> None:
+        if batch := self._batch:
+            batch.report(final=False)
+
+    def _forget(self, job: _Job) -> None:
+        for key in job.tasks:
+            del self._tasks[key]
+        if job is self._current_job:
+            self._current_job = None
+            sys.modules["__main__"] = self._own_main
+        if job.scope:
+            job.scope.close()
+
+    def _run(self, order: Order) -> None:
+        task = self._tasks[order.task]
+        if order.blocks:
+            order = order._replace(blocks=[block or task.last_block for block in order.blocks])
+            task.last_block = order.blocks[-1]
+        self._surroundings.note_imports()
+        if loaded := self._prepare(task, order):
+            self._batch = batch = BatchRun(
+                loaded, order, self._words, self._send, self._is_worn_out
+            )
+            batch.run()
+            capture.flush()
+            batch.report(final=True)
+            self._batch, self.retiring = None, batch.retiring
+        self._words[cell.PHASE] = cell.IDLE
+        self._surroundings.note_imports()
+
+    def _prepare(self, task: _Task, order: Order) -> LoadedTask | None:
+        """The task, ready to run; or None, after a report that says why not."""
+        fatal = None
+        if self._words[cell.FLOOR] <= order.ticket:
+            self._words[cell.PHASE] = cell.LOADING
+            job = self._jobs[task.spec.job]
+            try:
+                if scope := self._enter(job):
+                    task.loaded = task.loaded or self._load(task.spec, scope)
+                    return task.loaded
+                self.retiring = True
+            except BaseException as error:
+                fatal = _cannot_load(task.spec.step, error)
+        capture.flush()
+        self._send(Report(order.start, final=True, fatal=fatal, retiring=self.retiring))
+        return None
+
+    def _load(self, spec: TaskSpec, scope: Scope) -> LoadedTask:
+        try:
+            return LoadedTask(spec, scope)
+        except Exception:
+            invalidate_caches()  # The module may be newer than our listing of its folder.
+            return LoadedTask(spec, scope)
+
+    def _enter(self, job: _Job) -> Scope | None:
+        if job is not self._current_job:
+            if not self._surroundings.enter(job.spec.context):
+                return None
+            capture.configure(job.spec.context.logs)
+            job.scope = job.scope or Scope.worker(job.definitions.get, self._initialize(job))
+            sys.modules["__main__"] = job.scope.module
+            self._current_job = job
+        return job.scope
+
+    def _initialize(self, job: _Job) -> Mapping[str, object]:
+        initializer = job.spec.initializer
+        if initializer is None:
+            return {}
+        identity = job.spec.initializer_id
+        if identity not in self._initialized:
+            self._initialized = {identity: run_initializer(initializer, job.definitions.get)}
+        return self._initialized[identity]
+
+
+def _cannot_load(step: str, error: BaseException) -> ErrorRecord:
+    text = "".join(traceback.format_exception(error)).encode(errors="backslashreplace").decode()
+    summary = ErrorRecord(type(error).__name__, ascii(str(error))[1:-1])
+    message = f"a worker could not load {step!r} or run the initializer: {summary}"
+    return ErrorRecord("WorkerStartError", message, text)

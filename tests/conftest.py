@@ -1,0 +1,53 @@
+import os
+
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+from support import wait_until
+
+from flexiq_mp.api import shared
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+MARK = "FLEXIQ_MP_TEST_SESSION"
+os.environ[MARK] = str(os.getpid())
+
+
+def _shared_workers():
+    hosts = [venue.host for venue in shared._shared.venues.values() if venue.host.coordinator]
+    supervisors = [each for host in hosts for each in host.coordinator.engine.pool._supervisors]
+    return {process.pid for each in supervisors if (process := each.process)}
+
+
+def _strays(known):
+    """Our descendants, and orphans that carry our mark, apart from the shared pool's workers."""
+    found = []
+    for pid in set(psutil.pids()) - known - _shared_workers():
+        try:
+            process = psutil.Process(pid)
+            is_ours = process.environ().get(MARK) == os.environ[MARK]
+            if is_ours and "resource_tracker" not in " ".join(process.cmdline()):
+                found.append(process)
+        except psutil.Error:
+            pass
+    return found
+
+
+@pytest.fixture(autouse=True)
+def no_leaked_process(tmp_path, monkeypatch):
+    """Also gives each test its own directory and default store."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("FLEXIQ_MP_STORE", raising=False)
+    known = set(psutil.pids())
+    yield
+    try:
+        wait_until(lambda: not _strays(known), timeout=5)
+    except TimeoutError:
+        strays = _strays(known)
+        commands = [process.cmdline()[:4] for process in strays]
+        for process in strays:
+            process.kill()
+        pytest.fail(f"leaked processes: {commands}")

@@ -1,0 +1,107 @@
+"""The real engine and a real store, with a pool and a clock that a test moves by hand."""
+
+import json
+import random
+
+from flexiq_mp.coordinator.engine import Engine
+from flexiq_mp.coordinator.handle import RunHandle
+from flexiq_mp.parcels import Block, ErrorRecord, Fault, Parcel
+from flexiq_mp.pool.protocol import Outcome
+from flexiq_mp.records import NewRun
+from flexiq_mp.scheduling.dispatcher import Dispatcher
+from flexiq_mp.store.claims import Claim
+
+
+def block_of(start, values):
+    return Block(start, start + len(values), start, Parcel(json.dumps(values).encode()))
+
+
+def values_of(blocks):
+    """By index. Fails if two blocks claim one."""
+    found = {}
+    for block in blocks:
+        values = json.loads(block.parcel.data)
+        for index in range(block.start, block.stop):
+            assert index not in found
+            found[index] = values[index - block.origin]
+    return found
+
+
+class Held:
+    def __init__(self, batch):
+        self.batch, self.start, self.stop = batch, batch.start, batch.stop
+
+
+class HandPool:
+    round_trip = 0.0
+
+    def __init__(self, size):
+        self.held = {slot: [] for slot in range(size)}
+        self.sent = []
+
+    def slots(self):
+        return list(self.held)
+
+    def send(self, slot, batch):
+        assert len(self.held[slot]) < 2
+        self.held[slot].append(Held(batch))
+        self.sent.append(batch)
+
+    def stop(self, slot, batch):
+        assert batch in [held.batch for held in self.held[slot]]
+
+    def forget(self, job):
+        assert all(held.batch.job is not job for each in self.held.values() for held in each)
+
+    @property
+    def busy(self):
+        return [slot for slot, held in self.held.items() if held]
+
+
+class Simulation:
+    def __init__(self, store, throttles, slots, seed):
+        self.now = 1000.0
+        self.store = store
+        self.pool = HandPool(slots)
+        self.dispatcher = Dispatcher(throttles, random.Random(seed))
+        self.dispatcher.resize(slots)
+        self.engine = Engine(self.pool, self.dispatcher, lambda: self.now)
+
+    def submit(self, run_id, kind, plans, feeds=(), settings=None):
+        functions = {plan.name: Parcel(b"") for plan in plans}
+        claim = Claim(self.store)
+        new = NewRun(run_id, kind, run_id, settings or {}, plans, functions, {}, {}, {})
+        claim.create(new, feeds, served=False)
+        return self.adopt(claim)
+
+    def adopt(self, claim, revive=False):
+        handle = RunHandle(claim, None, None)
+        handle.revive = revive
+        self.engine.adopt(handle)
+        return handle
+
+    def turn(self):
+        self.engine.turn()
+        while self.engine.has_work:
+            self.engine.turn()
+
+    def report(self, slot, verdicts, result_of, *, final, parts=None, seconds=0.001):
+        """The head batch's next items end as "ok", "error" or "crash"."""
+        held = self.pool.held[slot][0]
+        results, faults = [], []
+        for verdict in verdicts[: held.stop - held.start]:
+            if verdict == "ok":
+                results.append(block_of(held.start, [result_of(held.batch, held.start)]))
+            else:
+                faults.append(
+                    Fault(held.start, ErrorRecord("ValueError", "no"), verdict == "crash")
+                )
+            held.start += 1
+        keep = held.start if final else min(held.start + 1, held.stop)
+        returned = [(keep, held.stop)] if keep < held.stop else []
+        held.stop = keep
+        if final:
+            del self.pool.held[slot][0]
+        outcome = Outcome(final, results, faults, returned, parts if results else None, seconds)
+        self.engine.on_outcome(held.batch, outcome)
+        return held.batch, outcome

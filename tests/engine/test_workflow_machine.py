@@ -1,0 +1,181 @@
+"""Random graphs, throttles, failures, restarts and orders of events."""
+
+from collections import Counter
+
+from engine.simulation import Simulation, block_of, values_of
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from flexiq_mp import Throttle, Workflow
+from flexiq_mp.records import NodeKind, Role, RunKind
+from flexiq_mp.scheduling.tracker import Tracker
+from flexiq_mp.store import blocks, queries, snapshots
+from flexiq_mp.store.claims import Claim
+from flexiq_mp.store.database import Store
+
+throttles = st.builds(
+    Throttle, st.integers(1, 3), st.none() | st.integers(1, 3), st.none() | st.integers(0, 5)
+)
+verdicts = st.lists(st.sampled_from(["ok"] * 6 + ["error", "error", "crash"]), max_size=6)
+
+
+@st.composite
+def graphs(draw):
+    workflow = Workflow("w").step("s0", print)
+    for number in range(1, draw(st.integers(2, 7))):
+        name, earlier = f"s{number}", list(workflow.steps)
+        fan_outs = [n for n in earlier if workflow.steps[n].plan.kind is NodeKind.FAN_OUT]
+        options = {
+            "max_retries": draw(st.integers(0, 2)),
+            "retry_delay": draw(st.sampled_from([0, 5])),
+            "priority": draw(st.integers(0, 1)),
+        }
+        kind = draw(st.sampled_from(["fan_in"] * 2 * bool(fan_outs) + ["fan_out", "step"]))
+        condition = draw(st.sampled_from(["on_success", "on_success", "always", "on_failure"]))
+        if kind == "fan_out":
+            workflow.fan_out(name, print, after=draw(st.sampled_from(earlier)), **options)
+        elif kind == "fan_in":
+            after = draw(st.sampled_from(fan_outs))
+            workflow.fan_in(name, print, after=after, condition=condition, **options)
+        else:
+            after = draw(st.lists(st.sampled_from(earlier), max_size=3, unique=True))
+            workflow.step(name, print, after=after, condition=condition if after else "always")
+    return {name: step.plan for name, step in workflow.steps.items()}
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(
+        plans=graphs(), throttle=throttles, slots=st.integers(1, 4), width=st.integers(0, 12)
+    )
+    def begin(self, plans, throttle, slots, width):
+        self.plans, self.width = plans, width
+        self.store = Store()
+        self.new_simulation = lambda: Simulation(self.store, {"default": throttle}, slots, width)
+        self.sim = self.new_simulation()
+        self.handle = self.sim.submit("w", RunKind.WORKFLOW, list(plans.values()))
+        self.key = self.handle.claim.run
+        self.succeeded, self.charged = Counter(), Counter()
+        self.sim.turn()
+
+    def result_of(self, batch, index):
+        plan = self.plans[batch.task.step]
+        if plan.kind is NodeKind.FAN_OUT:
+            assert values_of(batch.blocks)[index] == index
+        for outcomes in batch.inputs:
+            found = values_of(outcomes.results)
+            assert list(found.items()) == [(at, at) for at in sorted(found)], "in item order"
+            if outcomes.has_children:
+                dead = [letter.at for letter in outcomes.dead]
+                assert sorted([*found, *dead]) == list(range(self.width)), "every child settled"
+                assert not dead or plan.condition != "on_success"
+        return index
+
+    def report(self, slot, verdicts, final):
+        batch = self.sim.pool.held[slot][0].batch
+        parts = None
+        if batch.task.part_limit is not None:
+            parts = [
+                block_of(at, [*range(at, min(at + 5, self.width))])
+                for at in range(0, self.width, 5)
+            ]
+        _, outcome = self.sim.report(slot, verdicts, self.result_of, final=final, parts=parts)
+        self.succeeded.update((batch.task.step, block.start) for block in outcome.results)
+        self.charged.update((batch.task.step, f.at, f.crashed) for f in outcome.faults)
+
+    @precondition(lambda self: self.sim.pool.busy)
+    @rule(
+        data=st.data(), events=st.lists(st.tuples(verdicts, st.booleans()), min_size=1, max_size=3)
+    )
+    def workers_report(self, data, events):
+        for each, final in events:
+            if self.sim.pool.busy:
+                self.report(data.draw(st.sampled_from(self.sim.pool.busy)), each, final)
+        self.sim.turn()
+
+    @rule()
+    def time_passes(self):
+        self.sim.now += 6
+        self.sim.turn()
+
+    @rule()
+    def coordinator_dies_and_another_takes_over(self):
+        self.take_over(revive=False)
+
+    @precondition(lambda self: self.handle.has_ended)
+    @rule()
+    def user_retries(self):
+        before = snapshots.status(self.store, self.key).steps
+        redone = set()
+        for name, plan in self.plans.items():
+            if before[name].state == "failed" or redone.intersection(plan.after):
+                redone.add(name)
+        wiped = {name for name in redone if redone.intersection(self.plans[name].after)}
+        self.succeeded = Counter({k: n for k, n in self.succeeded.items() if k[0] not in wiped})
+        self.charged = Counter({k: n for k, n in self.charged.items() if k[:2] in self.succeeded})
+        self.take_over(revive=True)
+
+    def take_over(self, revive):
+        self.handle.claim.release()
+        now, self.sim = self.sim.now, self.new_simulation()
+        self.sim.now = now
+        claim = Claim(self.store)
+        claim.take(self.key)
+        self.handle = self.sim.adopt(claim, revive)
+        self.sim.turn()
+
+    @invariant()
+    def each_item_succeeds_once_and_is_charged_within_its_budget(self):
+        assert set(self.succeeded.values()) <= {1}
+        for (step, _, crashed), count in self.charged.items():
+            assert count <= 1 + (2 if crashed else self.plans[step].options.max_retries)
+
+    @invariant()
+    def rebuilt_tracker_agrees_with_the_live_one(self):
+        for run in self.sim.engine.runs.values():
+            rebuilt = Tracker(self.store.read(queries.record, self.key))
+            assert rebuilt.state == run.tracker.state
+            for name, live in run.tracker.nodes.items():
+                node = rebuilt.nodes[name]
+                assert node.progress() == live.progress()._replace(running=[])
+                assert list(node.settled) == list(live.settled)
+                assert {at: each[:2] for at, each in node.charges.items()} == {
+                    at: each[:2] for at, each in live.charges.items()
+                }
+
+    def teardown(self):
+        if not hasattr(self, "handle"):
+            return
+        for _ in range(1000):
+            if self.handle.has_ended:
+                break
+            for slot in self.sim.pool.busy:
+                self.report(slot, ["ok"] * 20, final=True)
+            self.time_passes()
+        assert self.handle.has_ended, "something starved"
+        self.each_item_succeeds_once_and_is_charged_within_its_budget()
+        self.check_final_states()
+
+    def check_final_states(self):
+        status = snapshots.status(self.store, self.key)
+        tainted = set()
+        for node in self.store.read(queries.record, self.key).nodes:
+            plan, state = node.plan, node.progress.state
+            before = [status.node(name).state for name in plan.after]
+            if "failed" in before or tainted.intersection(plan.after):
+                tainted.add(plan.name)
+            runs = {"on_success": set(before) <= {"completed"}, "on_failure": plan.name in tainted}
+            assert (state != "skipped") == runs.get(plan.condition, True)
+            done = values_of(self.store.read(blocks.blocks, node.key, Role.RESULTS, 0, 99))
+            count = 0 if state == "skipped" else self.width if plan.kind.has_children else 1
+            assert sorted([*done, *node.dead]) == list(range(count)), "one outcome for each item"
+            assert set(done) == {at for step, at in self.succeeded if step == plan.name}
+            assert (state == "failed") == bool(node.dead)
+        failed = [name for name, step in status.steps.items() if step.state == "failed"]
+        assert (status.state, status.failed_step) == (
+            ("failed", failed[0]) if failed else ("completed", None)
+        )
+
+
+TestWorkflows = Machine.TestCase
+TestWorkflows.settings = settings(max_examples=150, stateful_step_count=30)
