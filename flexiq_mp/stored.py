@@ -9,7 +9,10 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 HOMES = {
+    "rebuild": "flexiq_mp.payload.recipes",
+    "refill": "flexiq_mp.payload.recipes",
     "result_of": "flexiq_mp.workflow",
+    "row_task": "flexiq_mp.tabular.tasks",
 }
 
 

@@ -1,0 +1,60 @@
+"""Pickles an exception without calling its constructor, which may take other arguments."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from flexiq_mp.payload.catalog import Catalog, Namespace
+from flexiq_mp.payload.recipes import Reduction, in_two_steps, recipe
+
+
+def _builtin_base(cls: Any) -> Any:
+    while cls.__module__ != "builtins":
+        cls = cls.__base__
+    return cls
+
+
+def pickles_itself(cls: type) -> bool:
+    return any(
+        base.__module__ != "builtins"
+        and not vars(base).keys().isdisjoint(("__reduce__", "__reduce_ex__", "__setstate__"))
+        for base in cls.__mro__
+    )
+
+
+def parts_of(error: BaseException) -> tuple[tuple[Any, ...], Namespace]:
+    """The arguments for its built-in base class, and its attributes."""
+    _, arguments, *rest = _builtin_base(type(error)).__reduce__(error)
+    attributes = dict(rest[0] or {}) if rest else {}
+    attributes.pop("args", None)
+    state = object.__getstate__(error)
+    if isinstance(state, tuple):
+        attributes |= state[1]  # slots
+    if isinstance(error, AttributeError | NameError):
+        attributes["name"] = error.name
+    return arguments, attributes
+
+
+def reduce_parts(cls: type, arguments: tuple[Any, ...], attributes: Namespace) -> Reduction:
+    return in_two_steps(("exception", cls, arguments), ("exception state", attributes))
+
+
+def reduce_exception(error: BaseException) -> Reduction:
+    return reduce_parts(type(error), *parts_of(error))
+
+
+@recipe("exception")
+def _make_exception(catalog: Catalog, cls: type, arguments: tuple[Any, ...]) -> Any:
+    base = _builtin_base(cls)
+    error = base.__new__(cls, *arguments)
+    with suppress(TypeError):  # a subclass may never have called it
+        base.__init__(error, *arguments)
+    return error
+
+
+@recipe("exception state")
+def _fill_exception(catalog: Catalog, error: BaseException, attributes: Namespace) -> None:
+    for name, value in attributes.items():
+        with suppress(AttributeError):  # hidden by a read-only property
+            object.__setattr__(error, name, value)

@@ -1,0 +1,213 @@
+"""The C pickler, taught which code travels by import, by name and by value."""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import operator
+import pickle
+import sys
+from enum import Enum
+from importlib import import_module
+from types import FunctionType, ModuleType
+from typing import Any
+
+from flexiq_mp.parcels import Parcel
+from flexiq_mp.payload import classes, exceptions, functions, standard
+from flexiq_mp.payload.catalog import MAIN, Catalog, identify, is_live, live, name_of
+from flexiq_mp.payload.layout import Full, Sink
+from flexiq_mp.payload.origins import is_user_module
+from flexiq_mp.payload.reading import FAILURES
+from flexiq_mp.payload.recipes import Call, Reduction, rebuild, refill
+
+_IMMUTABLE_TYPE = 1 << 8  # in `__flags__`: the class is written in C
+_MOST_KEPT_TYPES = 256  # a task may make a new class for every item
+_CachedFunction = type(functools.cache(len))
+
+
+class Large:
+    """A snapshot that makes a block by itself."""
+
+    __slots__ = ("parcel",)
+
+    def __init__(self, parcel: Parcel) -> None:
+        self.parcel = parcel
+
+    def __reduce__(self) -> Reduction:
+        raise Full
+
+
+def is_importable(obj: Any) -> bool:
+    module = obj.__module__
+    return module != MAIN and is_live(obj) and not functions.is_registered_by_value(module)
+
+
+class Pickler(pickle.Pickler):
+    """Pickles a function with all that it captures."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.sink = Sink()
+        super().__init__(self.sink, 5, buffer_callback=self.sink.offer)
+        self.catalog = catalog
+        self.postponed: list[Call] | None = None
+        self._open_enums: list[type] = []
+        self._reducers: dict[int, tuple[type, Any]] = {}
+
+    def reset(self) -> None:
+        self.clear_memo()
+        self.sink.chunks.clear()
+        self.sink.size = 0
+        if self._open_enums or len(self._reducers) > _MOST_KEPT_TYPES:
+            self._open_enums.clear()
+            self._reducers.clear()
+
+    def reducer_override(self, obj: Any) -> Any:
+        # This runs for every object that is not plain data, so each type is looked at once.
+        try:
+            reducer = self._reducers[id(type(obj))][1]
+        except KeyError:
+            reducer = self._choose_reducer(type(obj))
+            self._reducers[id(type(obj))] = type(obj), reducer
+        return reducer(self, obj) if reducer else NotImplemented
+
+    def _choose_reducer(self, kind: type) -> Any:
+        if kind is FunctionType:
+            return type(self)._reduce_function
+        if issubclass(kind, type):
+            return type(self)._reduce_class
+        if kind in copyreg.dispatch_table:
+            return None
+        if kind is _CachedFunction:
+            return type(self)._reduce_cached
+        if kind is object:
+            return Pickler._reduce_sentinel
+        if issubclass(kind, ModuleType):
+            return Pickler._reduce_module
+        if issubclass(kind, Enum):
+            return Pickler._reduce_member
+        reducer = standard.reducer_for(kind)
+        if issubclass(kind, BaseException) and not exceptions.pickles_itself(kind):
+            reducer = exceptions.reduce_exception
+        return reducer and (lambda _, obj: reducer(obj))
+
+    def _reduce_function(self, function: FunctionType) -> Any:
+        if function is rebuild or function is refill or is_importable(function):
+            return NotImplemented
+        return functions.reduce_function(function, self.catalog, self.postponed)
+
+    def _reduce_class(self, cls: type) -> Any:
+        if cls.__flags__ & _IMMUTABLE_TYPE:
+            return NotImplemented if is_live(cls) else standard.reduce_as_global("types", cls)
+        if is_importable(cls):
+            return NotImplemented
+        return self._by_name(cls, name_of(cls)) or self._class_by_value(cls, None)
+
+    def _class_by_value(self, cls: type, name: str | None) -> Reduction:
+        if issubclass(cls, Enum):
+            self._open_enums.append(cls)
+        return classes.reduce_class(cls, self.catalog, name, self.postponed)
+
+    def _reduce_cached(self, cached: Any) -> Any:
+        if not hasattr(cached, "__qualname__"):
+            return functions.reduce_cached(cached)
+        if is_importable(cached):
+            return NotImplemented
+        # By name, so that all the run's code shares one cache.
+        return self._by_name(cached, name_of(cached)) or functions.reduce_cached(cached)
+
+    def _reduce_sentinel(self, sentinel: object) -> Any:
+        name = standard.global_name(MAIN, sentinel)
+        is_known = name or id(sentinel) in self.catalog.references
+        return (is_known and self._by_name(sentinel, f"{MAIN}:{name}")) or NotImplemented
+
+    def _reduce_member(self, member: Any) -> Any:
+        if type(member) in self._open_enums:
+            return classes.reduce_member(member)
+        is_declared = type(member)._member_map_.get(member._name_) is member
+        # By name, because a copy of its value need not equal the value.
+        return (operator.getitem, (type(member), member._name_)) if is_declared else NotImplemented
+
+    def _reduce_module(self, module: ModuleType) -> Reduction:
+        name = module.__name__
+        if name in sys.modules and not functions.is_registered_by_value(name):
+            return import_module, (name,)
+        contents = {key: value for key, value in vars(module).items() if not key.startswith("__")}
+        return ModuleType, (name,), contents
+
+    def _by_name(self, obj: Any, name: str) -> Reduction | None:
+        """A reference to the definition, or None for what was born in a worker."""
+        catalog = self.catalog
+        with catalog.lock:
+            if id(obj) not in catalog.references:
+                if catalog.is_worker:
+                    return None
+                define(catalog, obj, catalog.free_name(obj, name))
+            return rebuild, ("named", *catalog.references[id(obj)][1:])
+
+
+class ValuePickler(Pickler):
+    """Pickles items and results. These refer to a script's functions by name too."""
+
+    def _note(self, obj: Any) -> None:
+        if is_user_module(obj.__module__):
+            self.catalog.note_user_code(obj)
+
+    def _reduce_function(self, function: FunctionType) -> Any:
+        if function is rebuild:
+            return NotImplemented
+        self._note(function)
+        is_named = id(function) in self.catalog.references or (
+            function.__module__ == MAIN and is_live(function)
+        )
+        reference = self._by_name(function, name_of(function)) if is_named else None
+        return reference or super()._reduce_function(function)
+
+    def _reduce_class(self, cls: type) -> Any:
+        self._note(cls)
+        return super()._reduce_class(cls)
+
+    def _reduce_cached(self, cached: Any) -> Any:
+        if hasattr(cached, "__qualname__"):
+            self._note(cached)
+        return super()._reduce_cached(cached)
+
+
+class _DefinitionPickler(Pickler):
+    def __init__(self, catalog: Catalog, subject: object, name: str) -> None:
+        super().__init__(catalog)
+        self._subject, self._name = subject, name
+
+    def _by_name(self, obj: Any, name: str) -> Reduction | None:
+        if obj is not self._subject or self.catalog.references[id(obj)][1] != self._name:
+            return super()._by_name(obj, name)
+        return self._class_by_value(obj, self._name) if isinstance(obj, type) else None
+
+    def parcel(self) -> Parcel:
+        # Globals come last: they may hold instances, or lead back here through other definitions.
+        postponed = self.postponed = []
+        self.dump([Call("define", self._name, self._subject)])
+        self.postponed = None
+        self.dump(postponed)
+        return self.sink.parcel()
+
+
+def define(catalog: Catalog, obj: Any, name: str) -> None:
+    """Add the definition of `obj`, and of all that it needs, to the pending ones."""
+    token = identify(obj, is_worker=False).token if isinstance(obj, type) else None
+    kept = len(catalog.named)
+    catalog.register(name, obj, None if live(name) is obj else token)
+    try:
+        catalog.pending[name] = _DefinitionPickler(catalog, obj, name).parcel()
+    except BaseException:
+        catalog.forget_all_but(kept)
+        catalog.references.pop(id(obj), None)
+        raise
+
+
+def pickling_error(catalog: Catalog, obj: object) -> BaseException | None:
+    """Why `obj` cannot be pickled, if it cannot."""
+    try:
+        Pickler(catalog).dump(obj)
+    except FAILURES as error:
+        return error
+    return None

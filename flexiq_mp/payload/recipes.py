@@ -1,0 +1,59 @@
+"""The two functions of ours that pickles call, for what plain pickle cannot carry.
+
+Both take the name of a recipe and its arguments. Those names and arguments are part of the
+store's format; where each recipe lives is not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from flexiq_mp.stored import stored_name
+
+F = TypeVar("F", bound=Callable[..., Any])
+Reduction = tuple[Any, ...]
+
+reader: ContextVar[Any] = ContextVar("reader")  # the catalog of the scope that is unpickling
+_recipes: dict[str, Callable[..., Any]] = {}
+
+
+def recipe(name: str) -> Callable[[F], F]:
+    """Register a function that takes the reader's catalog, then the pickled arguments."""
+
+    def register(function: F) -> F:
+        _recipes[name] = function
+        return function
+
+    return register
+
+
+@stored_name
+def rebuild(name: str, *arguments: Any) -> Any:
+    return _recipes[name](reader.get(), *arguments)
+
+
+@stored_name
+def refill(target: object, state: tuple[Any, ...]) -> None:
+    rebuild(state[0], target, *state[1:])
+
+
+def in_two_steps(skeleton: tuple[Any, ...], state: tuple[Any, ...]) -> Reduction:
+    """Reduce to an empty object and then its contents, which may refer back to it."""
+    return rebuild, skeleton, state, None, None, refill
+
+
+class Call:
+    """Unpickles as the result of a recipe."""
+
+    __slots__ = ("arguments",)
+
+    def __init__(self, *arguments: object) -> None:
+        self.arguments = arguments
+
+    def __call__(self) -> None:
+        """Lets it stand for the callable of a reduction, which pickle checks but never calls."""
+
+    def __reduce__(self) -> Reduction:
+        return rebuild, self.arguments

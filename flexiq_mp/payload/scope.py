@@ -1,0 +1,117 @@
+"""One run's pickling in one process. `layout` describes the bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from flexiq_mp.parcels import Block, ErrorRecord, Parcel
+from flexiq_mp.payload import records
+from flexiq_mp.payload.catalog import Catalog, Stored, live
+from flexiq_mp.payload.cutting import cut
+from flexiq_mp.payload.pickler import Pickler, define
+from flexiq_mp.payload.reading import FAILURES, failure, read, read_each
+from flexiq_mp.payload.snapshots import SCALARS, Snapshotter
+from flexiq_mp.payload.tracebacks import Formatter
+
+__all__ = ["SCALARS", "Scope", "run_initializer"]
+
+
+class Scope:
+    """Turns a run's functions, items, results and exceptions into parcels and back.
+
+    `module` holds the globals of the script functions that were loaded here. `user_code` has the
+    user's classes and functions that `blocks` and `snapshot` met in the caller. `snapshot(value)`
+    freezes a value for this scope's `blocks`, or raises `SerializationError`.
+    """
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._snapshotter = Snapshotter(catalog)
+        self._formatter = Formatter(catalog.sources)
+        self.module = catalog.module
+        self.user_code = catalog.user_code
+        self.snapshot = self._snapshotter.snapshot
+
+    @classmethod
+    def caller(cls, stored: Stored = lambda name: None) -> Scope:
+        """Names mean this process's live classes; `stored` is asked only where there is none."""
+        return cls(Catalog(stored, None))
+
+    @classmethod
+    def worker(
+        cls, stored: Stored, initialized: Mapping[str, object] = MappingProxyType({})
+    ) -> Scope:
+        """Names mean the definitions in `stored`; `initialized` wins over shipped globals."""
+        return cls(Catalog(stored, initialized))
+
+    def take_definitions(self) -> dict[str, Parcel]:
+        """The definitions that are new since the last call. Readers need them first."""
+        with self._catalog.lock:
+            taken, self._catalog.pending = self._catalog.pending, {}
+        return taken
+
+    def define(self, names: Iterable[str]) -> None:
+        """Make new definitions for those of the names that mean something in this process."""
+        catalog = self._catalog
+        with catalog.lock:
+            current = {name: obj for name in names if (obj := live(name)) is not None}
+            # All first, so that they refer to each other's new versions by the old names.
+            catalog.named.update(current)
+            for name, obj in current.items():
+                try:
+                    define(catalog, obj, name)
+                except FAILURES as cause:
+                    raise self._blamed(obj, cause) from cause
+
+    def dump(self, obj: object) -> Parcel:
+        """A function, or anything else, with all that it captures."""
+        pickler = Pickler(self._catalog)
+        try:
+            pickler.dump([obj])
+        except FAILURES as cause:
+            raise self._blamed(obj, cause) from cause
+        return pickler.sink.parcel()
+
+    def _blamed(self, obj: object, cause: BaseException) -> BaseException:
+        from flexiq_mp.payload.blame import blame
+
+        return failure(f"pickle {blame(self._catalog, obj)}", cause)
+
+    def load(self, parcel: Parcel) -> Any:
+        try:
+            return read(self._catalog, parcel)[0]
+        except FAILURES as cause:
+            raise failure("unpickle the function or its arguments", cause) from cause
+
+    def broken(self, error: BaseException) -> object:
+        """A snapshot that unpacks as broken, with this error."""
+        return self._snapshotter.freeze(records.stand_in(self._catalog, error))
+
+    def blocks(self, values: Sequence[Any], start: int, *, snapshots: bool) -> Iterator[Block]:
+        """Cut scalars and snapshots, or else the user's own objects, into blocks."""
+        shape = tuple if snapshots and self._snapshotter.has_pickles else list
+        return cut(self._catalog, values, start, shape)
+
+    def unpack(self, block: Block) -> tuple[Sequence[Any], dict[int, BaseException]]:
+        """Fresh values, with None for each that is broken, and the errors of those by index."""
+        start, stop, origin, parcel = block
+        values, broken = read_each(self._catalog, parcel)
+        if stop - start != len(values):
+            values = values[start - origin : stop - origin]
+        return values, {origin + at: e for at, e in broken.items() if start <= origin + at < stop}
+
+    def pack_error(self, error: BaseException) -> ErrorRecord:
+        return records.pack(self._catalog, self._formatter, error)
+
+    def load_error(self, record: ErrorRecord) -> BaseException:
+        return records.load(self._catalog, record)
+
+
+def run_initializer(parcel: Parcel, stored: Stored) -> dict[str, object]:
+    """Call a dumped `(fn, args)`. Returns what it assigned or altered, for `Scope.worker`."""
+    from flexiq_mp.payload.initializer import initialize
+
+    catalog = Catalog(stored, {})
+    return initialize(catalog, *Scope(catalog).load(parcel))

@@ -1,0 +1,113 @@
+"""Standard-library objects that code often holds, and that plain pickle refuses or gets wrong."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import typing
+from collections.abc import Callable
+from importlib import import_module
+from types import CellType, CodeType, MappingProxyType, MethodType
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from flexiq_mp.payload.catalog import MAIN, Catalog, look_up
+from flexiq_mp.payload.functions import reduce_cell, reduce_code
+from flexiq_mp.payload.recipes import Call, Reduction, rebuild, recipe
+
+Reducer = Callable[[Any], Any]
+
+
+@recipe("global")
+def _load_global(catalog: Catalog, module: str, name: str) -> Any:
+    return getattr(import_module(module), name)
+
+
+def global_name(module: str, obj: object) -> str | None:
+    variables = list(vars(sys.modules[module]).items())
+    # Rather not `_` or `_7`, which an interactive shell binds to what it has shown.
+    names = [name for name, value in variables if value is obj]
+    return max(names, key=lambda name: bool(name.strip("_0123456789")), default=None)
+
+
+def reduce_as_global(module: str, obj: object) -> Any:
+    name = global_name(module, obj)
+    return (rebuild, ("global", module, name)) if name else NotImplemented
+
+
+def _with_cloudpickle(obj: object) -> Any:
+    import cloudpickle
+
+    return cloudpickle.Pickler.dispatch_table[type(obj)](obj)
+
+
+def _reduce_method(method: MethodType) -> Any:
+    # Pickle asks the object for the method's name, which may mean something else or nothing.
+    named = getattr(type(method.__self__), getattr(method, "__name__", ""), None)
+    if named is method.__func__:
+        return NotImplemented
+    return Call("global", "types", "MethodType"), (method.__func__, method.__self__)
+
+
+def _reduce_property(obj: property) -> Reduction:
+    return type(obj), (obj.fget, obj.fset, obj.fdel, obj.__doc__)
+
+
+def _reduce_weak_mapping(mapping: Any) -> Reduction:
+    return type(mapping), (), None, None, iter(list(mapping.items()))
+
+
+def _reduce_typing_name(obj: Any) -> Any:
+    """These pickle by name, which a worker cannot look up in a script."""
+    if obj.__module__ != MAIN and look_up(obj.__module__, obj.__name__) is obj:
+        return NotImplemented
+    fields = ("__supertype__", "__value__")
+    arguments = [getattr(obj, field) for field in fields if hasattr(obj, field)]
+    options = {
+        option: value
+        for option in ("bound", "covariant", "contravariant", "type_params")
+        if (value := getattr(obj, f"__{option}__", None))
+    }
+    maker = functools.partial(type(obj), **options)
+    return maker, (obj.__name__, *arguments, *getattr(obj, "__constraints__", ()))
+
+
+_BY_TYPE: dict[type, Reducer] = {
+    CellType: reduce_cell,
+    CodeType: reduce_code,
+    MethodType: _reduce_method,
+    MappingProxyType: lambda proxy: (Call("global", "types", "MappingProxyType"), (dict(proxy),)),
+    property: _reduce_property,
+    classmethod: lambda method: (classmethod, (method.__func__,)),
+    staticmethod: lambda method: (staticmethod, (method.__func__,)),
+    functools.cached_property: lambda obj: (type(obj), (obj.func,), {"attrname": obj.attrname}),
+    WeakKeyDictionary: _reduce_weak_mapping,
+    WeakValueDictionary: _reduce_weak_mapping,
+}
+_TYPING_NAMES = {"TypeVar", "TypeVarTuple", "ParamSpec", "NewType", "TypeAliasType"}
+_KNOWN_TO_CLOUDPICKLE = {
+    *(f"builtins.{o}dict_{view}" for o in ("", "o") for view in ("keys", "values", "items")),
+    *(f"abc.abstract{kind}" for kind in ("classmethod", "staticmethod", "property")),
+    "builtins.getset_descriptor",
+    "builtins.memoryview",
+}
+
+
+def reducer_for(kind: type) -> Reducer | None:
+    module, name = kind.__module__, kind.__name__
+    if f"{module}.{name}" in _KNOWN_TO_CLOUDPICKLE:
+        return _with_cloudpickle
+    if module == typing.__name__ and name in _TYPING_NAMES:
+        return _reduce_typing_name
+    if module == "dataclasses" and name.startswith("_") and name.isupper():
+        return functools.partial(reduce_as_global, module)  # markers, compared by identity
+    if name in ("TextIOWrapper", "OutStream"):
+        return _reduce_stream
+    return _BY_TYPE.get(kind)
+
+
+def _reduce_stream(stream: object) -> Any:
+    for name in ("stdout", "stderr"):
+        if stream is getattr(sys, name):
+            return rebuild, ("global", "sys", name)
+    return NotImplemented
