@@ -1,6 +1,6 @@
 """What one scope knows by name: definitions, and the namespaces of code that travels by value.
 
-A definition is a parcel whose first value is a class, function, cached function or sentinel that
+A definition is a parcel that builds a class, function, cached function or sentinel that
 cannot be imported. Its name is `module:qualname`, with `#2`, `#3`, ... for further ones of that
 name in a run. A class also has a random token, which stands for its identity in any process.
 """
@@ -17,10 +17,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from flexiq_mp.errors import SerializationError
 from flexiq_mp.parcels import Parcel
-from flexiq_mp.payload.reading import read
-from flexiq_mp.payload.recipes import recipe
 
 Stored = Callable[[str], Parcel | None]
 Namespace = dict[str, Any]
@@ -61,8 +58,9 @@ def live(name: str) -> Any:
 def identify(cls: type, *, is_worker: bool) -> Identity:
     if cls not in identities:
         live_name = name_of(cls) if not is_worker and is_live(cls) else None
-        token = identities.setdefault(cls, Identity(os.urandom(8).hex(), live_name)).token
-        originals[token] = cls
+        identities.setdefault(cls, Identity(os.urandom(8).hex(), live_name))
+    if not is_worker:
+        originals.setdefault(identities[cls].token, cls)
     return identities[cls]
 
 
@@ -82,7 +80,9 @@ class Catalog:
         self.user_code: dict[str, object] = {}
         self.sources: dict[str, dict[int, str]] = {}
         self.unfilled: set[int] = set()
-        self.definitions_loading = 0
+        self.loading: list[str] = []  # definitions, outermost first
+        self.built: set[str] = set()  # definitions that are loaded but for their globals
+        self.put_off: list[str] = []
         self.module = ModuleType(MAIN)
         self.namespaces: dict[str, Namespace] = {}
         self._keys: dict[int, tuple[Namespace, str]] = {}
@@ -129,7 +129,7 @@ class Catalog:
     def note_user_code(self, obj: Any) -> None:
         # Many closures share one code object, and are one piece of code.
         mark = id(getattr(obj, "__code__", obj))
-        if not self.is_worker and mark not in self._noted:
+        if mark not in self._noted:
             self._noted.add(mark)
             name = next(name for name in numbered(name_of(obj)) if name not in self.user_code)
             self.user_code[name] = obj
@@ -149,6 +149,7 @@ class Catalog:
             obj = self.named.pop(name)
             self.references.pop(id(obj), None)
             self.pending.pop(name, None)
+            self.built.discard(name)
             if isinstance(obj, type) and obj in identities:
                 self.copies.pop(identities[obj].token, None)
 
@@ -157,35 +158,3 @@ class Catalog:
             return None
         found = live(name) if name else None
         return originals.get(token or "") if found is None else found
-
-
-@recipe("named")
-def _resolve(catalog: Catalog, name: str, token: str | None) -> Any:
-    with catalog.lock:
-        if name in catalog.named:
-            return catalog.named[name]
-        found = catalog.find_live(name, token)
-        return _load_definition(catalog, name) if found is None else found
-
-
-def _load_definition(catalog: Catalog, name: str) -> Any:
-    parcel = catalog.stored(name)
-    if parcel is None:
-        raise SerializationError(f"{name} is not defined here, and the run has no copy of it")
-    kept = len(catalog.named)
-    catalog.definitions_loading += 1
-    try:
-        return read(catalog, parcel)[0]
-    except BaseException:
-        catalog.forget_all_but(kept)
-        raise
-    finally:
-        catalog.definitions_loading -= 1
-
-
-@recipe("define")
-def _define(catalog: Catalog, name: str, obj: object) -> object:
-    # Definitions that refer to each other may have loaded this one meanwhile.
-    if name not in catalog.named:
-        catalog.register(name, obj)
-    return catalog.named[name]

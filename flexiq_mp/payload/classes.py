@@ -14,6 +14,7 @@ from flexiq_mp.payload.catalog import Catalog, Identity, Namespace, identify, id
 from flexiq_mp.payload.functions import PYTHON, check_python
 from flexiq_mp.payload.recipes import Call, Reduction, in_two_steps, recipe
 
+_IMMUTABLE_TYPE = 1 << 8
 _NEEDED_AT_CREATION = ("__module__", "__slots__", "__orig_bases__")
 _MADE_AT_CREATION = {
     *_NEEDED_AT_CREATION,
@@ -21,6 +22,11 @@ _MADE_AT_CREATION = {
     "__annotate_func__",
     "__annotations_cache__",
 }
+
+
+def is_native(cls: type) -> bool:
+    """Whether the class is written in C."""
+    return bool(cls.__flags__ & _IMMUTABLE_TYPE)
 
 
 def attributes_of(cls: type) -> Namespace:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from flexiq_mp.parcels import Block, Parcel
@@ -14,94 +14,101 @@ from flexiq_mp.payload.records import stand_in
 
 MOST_VALUES = 32_768
 _BLOCK_BYTES = LARGE
-_SLACK = _BLOCK_BYTES // 4
+_SLACK = _BLOCK_BYTES // 4  # by which a slice may overrun a block, as its size is a guess
 _GROWTH = 4
 _FEW = 256
-
-Shape = Callable[[Sequence[Any]], Sequence[Any]]  # list or tuple: see `layout`
-
-
-def cut(catalog: Catalog, values: Sequence[Any], start: int, shape: Shape) -> Iterator[Block]:
-    if type(values) is range:
-        return _cut_range(catalog, values, start)
-    return _cut(catalog, values, start, shape)
-
-
-def _cut_range(catalog: Catalog, values: range, start: int) -> Iterator[Block]:
-    for at in range(0, len(values), MOST_VALUES):
-        part = values[at : at + MOST_VALUES]
-        pickler = ValuePickler(catalog)
-        pickler.dump(part)
-        yield Block(start + at, start + at + len(part), start + at, pickler.sink.parcel())
-
-
-def _cut(catalog: Catalog, values: Sequence[Any], start: int, shape: Shape) -> Iterator[Block]:
-    if 0 < len(values) <= _FEW:
-        pickler = ValuePickler(catalog)
-        if _append(pickler, shape(values), _BLOCK_BYTES):
-            yield Block(start, start + len(values), start, pickler.sink.parcel())
-            return
-    at = 0
-    while at < len(values):
-        try:
-            count, parcel = _fill(catalog, values, at, shape)
-        except _Unpicklable as first:
-            vetted = [first.stand_in, *(_vet(catalog, v) for v in values[at + 1 : at + _FEW])]
-            yield from _cut(catalog, vetted, start + at, shape)
-            at += len(vetted)
-        else:
-            yield Block(start + at, start + at + count, start + at, parcel)
-            at += count
+_MOST_SHARED_BUFFERS = 8
 
 
 class _Unpicklable(Exception):
-    def __init__(self, stand_in: object) -> None:
-        self.stand_in = stand_in
+    """The first value of a block cannot be pickled. The argument is its stand-in."""
 
 
-def _fill(catalog: Catalog, values: Sequence[Any], first: int, shape: Shape) -> tuple[int, Parcel]:
-    """One value of any size, then ever longer slices while they fit.
+class Cutter:
+    def __init__(self, catalog: Catalog, has_pickles: bool) -> None:
+        self._catalog = catalog
+        self._has_pickles = has_pickles
+        self._sent_buffers: list[object] = []
 
-    The first value takes no room from the others, and they share its memo. So values that share
-    one large object make one block, with one copy of it.
-    """
-    if type(values[first]) is Large:
-        return 1, values[first].parcel
-    pickler = ValuePickler(catalog)
-    sink = pickler.sink
-    try:
-        pickler.dump(shape(values[first : first + 1]))
-    except FAILURES as cause:
-        raise _Unpicklable(_stand_in_for(catalog, values[first], cause)) from None
-    at, stop = first + 1, min(len(values), first + MOST_VALUES)
-    goal = sink.size + _BLOCK_BYTES
-    step = 1 if sink.size > _SLACK // _GROWTH else _GROWTH
-    while step := min(step, stop - at):
-        before = sink.size
-        if not _append(pickler, shape(values[at : at + step]), goal + _SLACK):
-            break
-        at += step
-        fitting = (goal - sink.size) * step // (sink.size - before)
-        step = max(0, min(step * _GROWTH, fitting))
-    return at - first, sink.parcel()
+    def cut(self, values: Sequence[Any], start: int) -> Iterator[Block]:
+        if 0 < len(values) <= _FEW:
+            pickler = ValuePickler(self._catalog)
+            pickler.sink.limit = _BLOCK_BYTES
+            if self._append(pickler, values[:]):
+                yield Block(start, start + len(values), start, pickler.sink.parcel())
+                return
+        at = 0
+        while at < len(values):
+            try:
+                count, parcel = self._fill(values, at)
+            except _Unpicklable as first:
+                # Where one fails more may, and each would end a block.
+                vetted = [*first.args, *map(self._vet, values[at + 1 : at + _FEW])]
+            else:
+                yield Block(start + at, start + at + count, start + at, parcel)
+                at += count
+                continue
+            yield from self.cut(vetted, start + at)
+            at += len(vetted)
 
+    def _fill(self, values: Sequence[Any], first: int) -> tuple[int, Parcel]:
+        """One value of any size, then those that fit.
 
-def _append(pickler: ValuePickler, part: Sequence[Any], limit: int) -> bool:
-    """Add a slice, or leave the sink as it was. After that the pickler's memo is spoiled."""
-    sink = pickler.sink
-    mark, sink.limit = sink.mark(), limit
-    try:
-        pickler.dump(part)
-    except (Full, *FAILURES):
-        sink.rewind(mark)
-        return False
-    return True
+        The first value takes no room from the others, and they share its memo. So values that
+        share one large object make one block, with one copy of it.
+        """
+        if type(values[first]) is Large:
+            return 1, values[first].parcel
+        pickler = ValuePickler(self._catalog)
+        stop = min(len(values), first + MOST_VALUES)
+        if type(values) is range:
+            pickler.dump(values[first:stop])
+            return stop - first, pickler.sink.parcel()
+        try:
+            pickler.dump(self._slice(values[first : first + 1]))
+        except FAILURES as cause:
+            raise _Unpicklable(self._stand_in(values[first], cause)) from None
+        stop = self._extend(pickler, values, first + 1, stop)
+        self._sent_buffers += pickler.sink.owners
+        del self._sent_buffers[:-_MOST_SHARED_BUFFERS]
+        return stop - first, pickler.sink.parcel()
 
+    def _extend(self, pickler: ValuePickler, values: Sequence[Any], at: int, stop: int) -> int:
+        """Add ever longer slices while they fit. Returns where they end."""
+        sink = pickler.sink
+        sink.limit = sink.size + _BLOCK_BYTES + _SLACK
+        # Values that take turns with a few large arrays would otherwise cost a copy each.
+        sink.exempt = self._sent_buffers
+        step = 1 if sink.size * _GROWTH > _SLACK else _GROWTH
+        while (step := min(step, stop - at)) > 0:
+            room = sink.limit - sink.size
+            if not self._append(pickler, values[at : at + step]):
+                break
+            at += step
+            left = sink.limit - sink.size
+            step = min(step * _GROWTH, (left - _SLACK) * step // (room - left))
+        return at
 
-def _vet(catalog: Catalog, value: object) -> object:
-    cause = None if type(value) is Large else pickling_error(catalog, value)
-    return value if cause is None else _stand_in_for(catalog, value, cause)
+    def _slice(self, part: Sequence[Any]) -> object:
+        if type(part) is range:
+            return part
+        listed = part if type(part) is list else list(part)
+        return (listed,) if self._has_pickles else listed
 
+    def _append(self, pickler: ValuePickler, part: Sequence[Any]) -> bool:
+        """Add a slice, or leave the sink as it was. After that the pickler's memo is spoiled."""
+        mark = pickler.sink.mark()
+        try:
+            pickler.dump(self._slice(part))
+        except (Full, *FAILURES):
+            pickler.sink.rewind(mark)
+            return False
+        return True
 
-def _stand_in_for(catalog: Catalog, value: object, cause: BaseException) -> object:
-    return stand_in(catalog, failure(f"pickle a value of type {type(value).__name__}", cause))
+    def _vet(self, value: object) -> object:
+        cause = None if type(value) is Large else pickling_error(self._catalog, value)
+        return value if cause is None else self._stand_in(value, cause)
+
+    def _stand_in(self, value: object, cause: BaseException) -> object:
+        error = failure(f"pickle a value of type {type(value).__name__}", cause)
+        return stand_in(self._catalog, error)

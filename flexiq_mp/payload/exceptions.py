@@ -6,18 +6,19 @@ from contextlib import suppress
 from typing import Any
 
 from flexiq_mp.payload.catalog import Catalog, Namespace
+from flexiq_mp.payload.classes import is_native
 from flexiq_mp.payload.recipes import Reduction, in_two_steps, recipe
 
 
 def _builtin_base(cls: Any) -> Any:
-    while cls.__module__ != "builtins":
+    while not is_native(cls):
         cls = cls.__base__
     return cls
 
 
 def pickles_itself(cls: type) -> bool:
     return any(
-        base.__module__ != "builtins"
+        not is_native(base)
         and not vars(base).keys().isdisjoint(("__reduce__", "__reduce_ex__", "__setstate__"))
         for base in cls.__mro__
     )

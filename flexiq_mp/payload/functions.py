@@ -195,7 +195,7 @@ def _fill_function(
 def _set_globals(catalog: Catalog, key: str, values: Namespace) -> None:
     namespace = catalog.namespaces[key]
     # A definition may be older than the function, or load after tasks have changed a global.
-    kept = namespace if catalog.definitions_loading else catalog.initialized.get(key, ())
+    kept = namespace if catalog.loading else catalog.initialized.get(key, ())
     namespace.update({name: value for name, value in values.items() if name not in kept})
 
 

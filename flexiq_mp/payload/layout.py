@@ -4,7 +4,7 @@ A parcel holds a sequence of values as one or more protocol-5 pickles, back to b
 one memo. Each pickle is a slice of the sequence:
 
 - a list or a range holds the values themselves;
-- a tuple holds snapshots: each bytearray in it is a pickle of the list `[value]`.
+- a list inside a 1-tuple holds snapshots: each bytearray in it is a pickle of `[value]`.
 
 Without a blob, `Parcel.data` is these pickles. With one, `data` is empty and the blob holds:
 
@@ -20,6 +20,7 @@ from __future__ import annotations
 import io
 import struct
 import sys
+from collections.abc import Sequence
 from pickle import PickleBuffer
 from typing import Any
 
@@ -39,13 +40,15 @@ class Full(BaseException):
 class Sink:
     """Collects a pickler's output without copying it."""
 
-    __slots__ = ("buffers", "chunks", "limit", "size")
+    __slots__ = ("buffers", "chunks", "exempt", "limit", "owners", "size")
 
     def __init__(self) -> None:
         self.chunks: list[Chunk] = []
         self.buffers: list[memoryview] = []
         self.size = 0
         self.limit = sys.maxsize
+        self.owners: list[object] = []  # of the buffers
+        self.exempt: Sequence[object] = ()  # owners whose buffers do not count against the limit
 
     def write(self, chunk: Any) -> None:
         if type(chunk) is PickleBuffer:
@@ -60,6 +63,10 @@ class Sink:
         view = buffer.raw()
         if len(view) < (_SMALLEST_SECTION if self.size > _LARGEST_DATA else LARGE):
             return True
+        owner = memoryview(buffer).obj
+        if any(owner is other for other in self.exempt):
+            self.limit += len(view)
+        self.owners.append(owner)
         self.buffers.append(view)
         self.size += len(view)
         if self.size > self.limit:
@@ -71,7 +78,7 @@ class Sink:
 
     def rewind(self, mark: tuple[int, int, int]) -> None:
         chunks, buffers, self.size = mark
-        del self.chunks[chunks:], self.buffers[buffers:]
+        del self.chunks[chunks:], self.buffers[buffers:], self.owners[buffers:]
 
     def parcel(self) -> Parcel:
         if not self.buffers and self.size <= _LARGEST_DATA:

@@ -13,14 +13,13 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from flexiq_mp.parcels import Parcel
-from flexiq_mp.payload import classes, exceptions, functions, standard
+from flexiq_mp.payload import classes, definitions, exceptions, functions, standard
 from flexiq_mp.payload.catalog import MAIN, Catalog, identify, is_live, live, name_of
 from flexiq_mp.payload.layout import Full, Sink
 from flexiq_mp.payload.origins import is_user_module
 from flexiq_mp.payload.reading import FAILURES
 from flexiq_mp.payload.recipes import Call, Reduction, rebuild, refill
 
-_IMMUTABLE_TYPE = 1 << 8  # in `__flags__`: the class is written in C
 _MOST_KEPT_TYPES = 256  # a task may make a new class for every item
 _CachedFunction = type(functools.cache(len))
 
@@ -88,7 +87,7 @@ class Pickler(pickle.Pickler):
         reducer = standard.reducer_for(kind)
         if issubclass(kind, BaseException) and not exceptions.pickles_itself(kind):
             reducer = exceptions.reduce_exception
-        return reducer and (lambda _, obj: reducer(obj))
+        return None if reducer is None else lambda _, obj: reducer(obj)
 
     def _reduce_function(self, function: FunctionType) -> Any:
         if function is rebuild or function is refill or is_importable(function):
@@ -96,7 +95,7 @@ class Pickler(pickle.Pickler):
         return functions.reduce_function(function, self.catalog, self.postponed)
 
     def _reduce_class(self, cls: type) -> Any:
-        if cls.__flags__ & _IMMUTABLE_TYPE:
+        if classes.is_native(cls):
             return NotImplemented if is_live(cls) else standard.reduce_as_global("types", cls)
         if is_importable(cls):
             return NotImplemented
@@ -142,14 +141,14 @@ class Pickler(pickle.Pickler):
                 if catalog.is_worker:
                     return None
                 define(catalog, obj, catalog.free_name(obj, name))
-            return rebuild, ("named", *catalog.references[id(obj)][1:])
+            return definitions.reference(*catalog.references[id(obj)][1:])
 
 
 class ValuePickler(Pickler):
     """Pickles items and results. These refer to a script's functions by name too."""
 
     def _note(self, obj: Any) -> None:
-        if is_user_module(obj.__module__):
+        if not self.catalog.is_worker and is_user_module(obj.__module__):
             self.catalog.note_user_code(obj)
 
     def _reduce_function(self, function: FunctionType) -> Any:
@@ -183,11 +182,10 @@ class _DefinitionPickler(Pickler):
         return self._class_by_value(obj, self._name) if isinstance(obj, type) else None
 
     def parcel(self) -> Parcel:
-        # Globals come last: they may hold instances, or lead back here through other definitions.
         postponed = self.postponed = []
-        self.dump([Call("define", self._name, self._subject)])
+        self.dump([definitions.subject(self._name, self._subject)])
         self.postponed = None
-        self.dump(postponed)
+        self.dump(sorted(postponed, key=lambda call: call.arguments[0] != "globals"))
         return self.sink.parcel()
 
 

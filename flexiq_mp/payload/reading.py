@@ -81,7 +81,7 @@ def _load(
             if type(part) is range:
                 return part
             if type(part) is tuple:
-                _thaw(part, values, broken)
+                _thaw(part[0], values, broken)
             else:
                 values += part
         return values

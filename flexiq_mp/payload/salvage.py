@@ -48,7 +48,7 @@ def _guard(opcode: bytes, taken: int | None) -> Handler:
         depth = len(self.metastack) - (taken is None)
         inputs = self.stack[-(taken or 0) :]
         lost = next(filter(None, map(self.loss_of, inputs)), None)
-        is_slice = depth == 0 and kept == (0 if creates else 1) and opcode != pickle.POP
+        is_slice = (depth, kept) == (0, 1) and opcode in (pickle.APPEND, pickle.APPENDS)
         if is_slice:
             self.stack[-(taken or 0) :] = [self.loss_of(obj) or obj for obj in inputs]
         elif not creates and kept:

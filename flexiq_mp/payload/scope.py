@@ -9,7 +9,7 @@ from typing import Any
 from flexiq_mp.parcels import Block, ErrorRecord, Parcel
 from flexiq_mp.payload import records
 from flexiq_mp.payload.catalog import Catalog, Stored, live
-from flexiq_mp.payload.cutting import cut
+from flexiq_mp.payload.cutting import Cutter
 from flexiq_mp.payload.pickler import Pickler, define
 from flexiq_mp.payload.reading import FAILURES, failure, read, read_each
 from flexiq_mp.payload.snapshots import SCALARS, Snapshotter
@@ -91,8 +91,8 @@ class Scope:
 
     def blocks(self, values: Sequence[Any], start: int, *, snapshots: bool) -> Iterator[Block]:
         """Cut scalars and snapshots, or else the user's own objects, into blocks."""
-        shape = tuple if snapshots and self._snapshotter.has_pickles else list
-        return cut(self._catalog, values, start, shape)
+        has_pickles = snapshots and self._snapshotter.has_pickles
+        return Cutter(self._catalog, has_pickles).cut(values, start)
 
     def unpack(self, block: Block) -> tuple[Sequence[Any], dict[int, BaseException]]:
         """Fresh values, with None for each that is broken, and the errors of those by index."""

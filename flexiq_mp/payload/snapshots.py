@@ -43,8 +43,10 @@ class Snapshotter:
     def snapshot(self, value: Any) -> object:
         kind = type(value)
         if kind is dict or kind is list:
-            if self._all_immutable(map(type, get_referents(value))):
-                return value.copy()
+            # The copy is checked, because an object's own `__dict__` may show no referents.
+            copy = value.copy()
+            if self._all_immutable(map(type, get_referents(copy))):
+                return copy
         elif kind is tuple:
             if self._all_immutable(map(type, value)):
                 return value

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import sys
 import typing
 from collections.abc import Callable
@@ -68,7 +69,8 @@ def _reduce_typing_name(obj: Any) -> Any:
         for option in ("bound", "covariant", "contravariant", "type_params")
         if (value := getattr(obj, f"__{option}__", None))
     }
-    maker = functools.partial(type(obj), **options)
+    kind: Any = type(obj)
+    maker = functools.partial(kind, **options)
     return maker, (obj.__name__, *arguments, *getattr(obj, "__constraints__", ()))
 
 
@@ -101,7 +103,7 @@ def reducer_for(kind: type) -> Reducer | None:
         return _reduce_typing_name
     if module == "dataclasses" and name.startswith("_") and name.isupper():
         return functools.partial(reduce_as_global, module)  # markers, compared by identity
-    if name in ("TextIOWrapper", "OutStream"):
+    if issubclass(kind, io.TextIOBase):
         return _reduce_stream
     return _BY_TYPE.get(kind)
 

@@ -65,7 +65,8 @@ class Formatter:
         sources = dict(self._sources)
         hidden = {name: linecache.cache[name] for name in sources if name in linecache.cache}
         for name, shipped in sources.items():
-            lines = [shipped.get(number, "") + "\n" for number in range(1, max(shipped) + 1)]
+            known = dict(enumerate(linecache.getlines(name), 1)) | shipped
+            lines = [known.get(number, "").rstrip() + "\n" for number in range(1, max(known) + 1)]
             linecache.cache[name] = 0, None, lines, name
         try:
             yield

@@ -1,0 +1,91 @@
+import os
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from flexiq_mp import blobs
+from flexiq_mp.blobs import Blob
+
+DATA = bytes(range(256)) * 1024
+
+
+@pytest.mark.parametrize("data", [b"", b"small", DATA])
+def test_a_view_is_private_and_outlives_its_blob(data):
+    before = psutil.Process().num_fds()
+    blob = Blob.write([data[:3], memoryview(data)[3:]])
+    first, second = blob.map(), blob.map()
+    first[:] = bytes(len(data))
+    assert blob.map() == data
+    del blob
+    assert second == data
+    assert psutil.Process().num_fds() <= before
+
+
+def test_adopt_takes_a_descriptor_at_any_offset():
+    fd = Blob.write([DATA]).open()
+    blob = Blob.adopt(fd, 5001, len(DATA) - 6000)
+    assert blob.map() == DATA[5001:-999]
+    assert pickle.loads(pickle.dumps(blob)).map() == DATA[5001:-999]
+    del blob
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        os.fstat(fd)
+
+
+def test_a_saved_blob_is_private_and_never_overwritten(tmp_path):
+    path = tmp_path / "blob"
+    Blob.write([DATA]).save(path)
+    with pytest.raises(FileExistsError):
+        Blob.write([b"other"]).save(path)
+    assert Blob.at(path).map() == DATA
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_truncated_file_is_an_error(tmp_path):
+    path = tmp_path / "blob"
+    path.write_bytes(DATA)
+    blob = Blob.at(path)
+    os.truncate(path, 10)
+    with pytest.raises(OSError, match="cut short"):
+        blob.map()
+
+
+def test_past_the_budget_of_mappings_views_are_copies(monkeypatch):
+    monkeypatch.setattr(blobs, "_MOST_MAPPINGS", len(blobs._mappings) + 3)
+    blob = Blob.write([DATA])
+    views = [blob.map() for _ in range(10)]
+    assert [type(view.obj) is bytearray for view in views] == [False] * 3 + [True] * 7
+    assert all(view == DATA for view in views)
+    views.clear()
+    assert type(blob.map().obj) is not bytearray
+
+
+def test_threads_share_the_overflow_file(monkeypatch):
+    monkeypatch.setattr(blobs, "_spare_descriptors", lambda: -1)
+    with ThreadPoolExecutor(4) as threads:
+        written = list(threads.map(lambda n: Blob.write([b"%d" % n]), range(400)))
+    assert [int(blob.map()) for blob in written] == list(range(400))
+
+
+def test_thousands_of_blobs_and_a_fork_under_a_low_limit():
+    script = """if True:
+        import os, resource
+        from flexiq_mp.blobs import Blob
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        live = [Blob.write([b"%d" % n]) for n in range(1500)]
+        live += [Blob.adopt(blob.open(), blob.offset, blob.size) for blob in live]
+        wait, go = os.pipe()
+        if not os.fork():
+            os.read(wait, 1)
+            Blob.write([b"child"])
+            os._exit(0)
+        last = Blob.write([b"parent"])
+        os.write(go, b"!")
+        os.wait()
+        assert last.map() == b"parent"
+        assert [int(blob.map()) for blob in live] == [*range(1500)] * 2
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,203 @@
+import pickletools
+import sys
+from types import ModuleType
+
+import pytest
+
+from flexiq_mp.payload.scope import Scope
+
+# Each defines `value`, and `check`, which must hold for it in the worker and back in the caller.
+CLASSES = {
+    "dataclass": """
+        import dataclasses as d, typing
+        @d.dataclass(order=True)
+        class A:
+            x: int
+            y: list["A"] = d.field(default_factory=list)
+            k: typing.ClassVar[int] = 1
+        value = A(1)
+        def check(v):
+            return v == A(1) < d.replace(v, x=2) and d.asdict(v) == {"x": 1, "y": []} and repr(v)
+    """,
+    "frozen with slots and constants": """
+        import dataclasses
+        @dataclasses.dataclass(frozen=True, slots=True)
+        class A:
+            x: int
+            def is_known(self): return self in KNOWN
+        KNOWN, A.ZERO, value = {A(1)}, A(0), A(1)
+        def check(v): return v.is_known() and A.ZERO.x == 0 and not hasattr(v, "__dict__")
+    """,
+    "enums": """
+        import datetime, enum
+        class Planet(enum.Enum):
+            EARTH = HOME = (5, 6)
+            def __init__(self, mass, radius): self.mass = mass
+            def heavier(self): return self.mass + 1
+        class Bits(enum.IntFlag): A, B = 1, 2
+        class Word(enum.StrEnum): HI = enum.auto()
+        class Mark(enum.Enum): ONLY = object()
+        class Day(datetime.date, enum.Enum): FIRST = 2020, 1, 2
+        value = [Planet.HOME, Bits.A | Bits.B, Word.HI, Mark.ONLY, Day.FIRST]
+        def check(v):
+            same = [Planet((5, 6)), Bits(3), Word("hi"), Mark["ONLY"], *Day]
+            return (all(a is b for a, b in zip(v, same, strict=True)) and v[0].heavier() == 6
+                    and v[1:3] == [3, "hi"] and v[4].day == 2 and ~Bits.A is Bits.B)
+    """,
+    "tuples and typed dicts": """
+        import collections, typing
+        A = collections.namedtuple("Other", "x y", defaults=[2])
+        class B(typing.NamedTuple):
+            x: int = 3
+            def twice(self): return 2 * self.x
+        class C(typing.TypedDict): x: int
+        value = A(1), B(), C(x=1)
+        def check(v): return v[0]._replace(y=1) == (1, 1) and v[1].twice() == 6 and C(x=1) == v[2]
+    """,
+    "abstract and generic": """
+        import abc, functools, typing
+        T = typing.TypeVar("T")
+        class Sized(typing.Protocol[T]):
+            def size(self) -> T: ...
+        class Base(abc.ABC, typing.Generic[T]):
+            @abc.abstractmethod
+            def size(self): return 1
+        Base.register(int)
+        class A(Base[int], Sized[int]):
+            def size(self): return super().size() + self.one + self.two + self.three()
+            one = property(lambda self: 1)
+            @functools.cached_property
+            def two(self): return 2
+            @staticmethod
+            @functools.cache
+            def three(): return 3
+        value = A()
+        def check(v): return v.size() == 7 and isinstance(1, Base) and Base.__abstractmethods__
+    """,
+    "hooks and metaclasses": """
+        class Meta(type):
+            def __new__(meta, name, bases, body, **options):
+                assert "size" in body
+                return super().__new__(meta, name, bases, body, **options)
+        class Base(metaclass=Meta):
+            size, plugins = 0, {}
+            def __init_subclass__(cls, key): Base.plugins[key] = cls
+        class A(Base, key="a"):
+            size = 1
+            class Inner: pass
+        value = A(), A.Inner()
+        def check(v): return Base.plugins == {"a": type(v[0])} and type(v[1]) is A.Inner
+    """,
+}
+if sys.version_info >= (3, 12):
+    CLASSES["type parameters"] = """
+        type Pair[T] = tuple[T, T]
+        class A[T: int, *Ts, **P]:
+            def get[U](self, x: Pair[U]) -> T: return 1
+        value = A()
+        def check(v): return v.get(0)
+    """
+
+
+@pytest.mark.parametrize("source", CLASSES.values(), ids=CLASSES)
+def test_script_classes_go_out_and_come_back(cell, link, source):
+    main = cell(source)
+    classes = [obj for obj in vars(main).values() if isinstance(obj, type)]
+    before = [{k: id(v) for k, v in vars(cls).items() if callable(v)} for cls in classes]
+    cell("def f(v): return bool(check(v)), v")
+    for passed, value in link.map(main.f, [main.value] * 3):
+        assert passed
+        assert main.check(value)
+    assert before == [{k: id(v) for k, v in vars(cls).items() if callable(v)} for cls in classes]
+
+
+@pytest.mark.parametrize("source", CLASSES.values(), ids=CLASSES)
+def test_a_process_without_the_script_uses_the_definitions(cell, link, monkeypatch, source):
+    main = cell(source)
+    blocks = link.reply(link.send([main.value])[0])
+    check = link.caller.dump(main.check)
+    monkeypatch.setitem(sys.modules, "__main__", ModuleType("__main__"))
+    monkeypatch.setattr("flexiq_mp.payload.catalog.originals", {})
+    reader = Scope.caller(link.stored)
+    (value,), broken = link.unpack(reader, blocks)
+    assert not broken
+    assert reader.load(check)(value)
+
+
+def test_a_later_process_gets_its_own_class(cell, link):
+    blocks = link.reply(link.send([cell("class A: pass").A()])[0])
+    main = cell("class A: pass")
+    (value,), _ = link.unpack(Scope.caller(lambda name: pytest.fail("asked the store")), blocks)
+    assert type(value) is main.A
+
+
+def test_classes_of_one_name_stay_apart(cell, link):
+    def make():
+        class Local:
+            pass
+
+        return Local
+
+    kinds = [cell("class A: pass").A, cell("class A: pass").A, make(), make()]
+    values, _ = link.send([kind() for kind in kinds])
+    assert len(set(map(type, values))) == 4
+    for reader in (link.caller, Scope.caller()):
+        assert [type(v) for v in link.unpack(reader, link.reply(values))[0]] == kinds
+    assert list(link.caller.user_code.values()) == kinds
+
+
+def test_a_class_born_in_a_worker_travels_by_value(cell, link):
+    main = cell("""
+        import enum, functools
+        class Base: pass
+        @functools.cache
+        def make():
+            class Kind(enum.Enum): ONE = 1
+            class Born(Base):
+                def kind(self): return Kind.ONE
+            return Born
+        def f(x): return make()()
+    """)
+    first, second = link.map(main.f, [1, 2])
+    assert isinstance(first, main.Base)
+    assert type(first) is type(second)
+    assert first.kind().value == 1
+    assert link.worker.take_definitions() == {}
+
+
+@pytest.mark.parametrize("dump_first", [False, True])
+def test_define_gives_stored_items_the_mended_class(cell, link, dump_first):
+    (block,) = link.caller.blocks([cell("class A:\n  k = 1").A()], 0, snapshots=False)
+    main = cell("class A:\n  k = 2")
+    if dump_first:
+        link.caller.dump(main.A)
+    link.caller.define(["__main__:A", "__main__:Gone"])
+    (item,), _ = link.worker.unpack(block)
+    assert item.k == 2
+    assert type(item) is link.ship(main.A)
+
+
+def test_definitions_are_taken_once_and_name_only_stored_code(cell, link):
+    link.caller.dump(cell(CLASSES["enums"]).check)
+    definitions = link.caller.take_definitions()
+    assert "__main__:Planet" in definitions
+    assert link.caller.take_definitions() == {}
+    texts = {
+        argument
+        for parcel in definitions.values()
+        for _, argument, _ in pickletools.genops(parcel.data)
+        if isinstance(argument, str) and argument.startswith("flexiq_mp")
+    }
+    assert texts == {"flexiq_mp.stored"}
+
+
+def test_a_failed_definition_leaves_nothing_behind(cell, link):
+    main = cell("""
+        import threading
+        class B:
+            def m(self): return A
+        class A:
+            other, lock = B, threading.Lock()
+    """)
+    assert list(link.send([main.A(), 1, main.B()])[1]) == [0, 2]
+    assert link.caller.take_definitions() == link.definitions == {}

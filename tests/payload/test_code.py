@@ -1,0 +1,215 @@
+import functools
+import pickle
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from flexiq_mp.errors import SerializationError
+from flexiq_mp.payload import functions
+from flexiq_mp.payload.scope import Scope, run_initializer
+
+FUNCTIONS = {
+    "globals": "K = 3\ndef g(x): return x * K\ndef f(x): return [g(y) for y in [x]][0]",
+    "recursion": "def f(n): return 3 if n < 2 else n * f(n - 1)",
+    "partial": "import functools\nf = functools.partial(lambda a, b, *, c=1: a * b * c, 3)",
+    "method": "class A:\n  def __m(self, x): return 3 * x\n  def m(s): return s.__m\nf = A().m()",
+    "classmethod": "class A:\n  k = 3\n  @classmethod\n  def m(cls, x): return cls.k * x\nf = A.m",
+    "submodule": "import xml.dom.minidom\ndef f(x): return xml.dom.minidom.Node.TEXT_NODE * x",
+    "stream": "from sys import stderr\ndef f(x): return stderr.write('') + 6",
+    "view": "KEYS = {1: 0, 2: 0}.keys()\ndef f(x): return sum(KEYS) * x",
+    "attribute name": "import threading\nreal = threading.Lock()\ndef f(x): return x.real * 3",
+    "shared cell": """
+        def make():
+            n = 0
+            def add(x):
+                nonlocal n
+                n += x
+            def f(x):
+                add(x), add(4)
+                return n
+            return f
+        f = make()
+    """,
+    "library decorators": """
+        import contextlib, functools
+        @contextlib.contextmanager
+        def three(): yield 3
+        @functools.singledispatch
+        def f(x): return None
+        @f.register
+        def _(x: int):
+            with three() as k: return k * x
+    """,
+    "caches that call each other": """
+        import functools
+        @functools.cache
+        def f(n): return g(n - 1) + 3 if n else 0
+        @functools.lru_cache(maxsize=2)
+        def g(n): return f(n - 1) + 3
+    """,
+    "sentinel": """
+        NOTHING = object()
+        class Box:
+            def get(self, default=NOTHING): return default
+        def f(x): return 6 * (Box().get() is NOTHING)
+    """,
+    "separate globals": """
+        a, b = {"K": 2}, {"K": 3}
+        g, h = eval("lambda: K", a), eval("lambda: K", b)
+        def f(x): return g() * h()
+    """,
+    "typing": """
+        import typing as t
+        T, P, N = t.TypeVar("T", bound=int), t.ParamSpec("P"), t.NewType("N", int)
+        def f(x: T, g: t.Callable[P, "T"] = None) -> N: return N(x * 3)
+    """,
+}
+
+
+@pytest.mark.parametrize("source", FUNCTIONS.values(), ids=FUNCTIONS)
+def test_script_functions_run_in_a_worker(cell, link, source):
+    assert link.map(cell(source).f, [2]) == [6]
+
+
+def test_a_second_run_sees_what_changed(cell, new_link):
+    main = cell("K = [1]\nclass A:\n  k = 1\ndef f(x): return K[0], A.k")
+    assert new_link().map(main.f, [0]) == [(1, 1)]
+    cell("K[0] = 2\nA.k = 3")
+    assert new_link().map(main.f, [0]) == [(2, 3)]
+
+
+def test_a_cached_helper_is_computed_once_for_all_of_a_runs_code(cell, link):
+    main = cell("""
+        import functools
+        @functools.cache
+        def model(): return object()
+        def first(): return model()
+        def second(): return model()
+    """)
+    assert link.ship(main.first)() is link.ship(main.second)()
+    assert main.model.cache_info().currsize == 0
+
+
+def test_functions_among_items_travel_once_and_come_back(cell, link):
+    main = cell("TABLE = bytes(100_000)\ndef size(): return len(TABLE)")
+    (block,) = link.caller.blocks([main.size], 0, snapshots=False)
+    assert block.parcel.size < 200
+    assert link.map(lambda g: (g, g()), [main.size]) == [(main.size, 100_000)]
+    assert link.caller.user_code == {"__main__:size": main.size}
+
+
+def test_a_lambda_from_a_worker_leaves_the_callers_globals_alone(cell, link):
+    main = cell("K = 1\ndef f(x):\n  global K\n  K = x\n  return lambda: K")
+    (result,) = link.map(main.f, [5])
+    assert (result(), main.K) == (5, 1)
+
+
+def test_a_tasks_own_pickling_and_nested_calls_work(cell, link, monkeypatch):
+    main = cell("class A: pass\ndef f(): return A()")
+    function = link.ship(main.f)
+    monkeypatch.setitem(sys.modules, "__main__", link.worker.module)
+    kind = type(function())
+    assert pickle.loads(pickle.dumps((function, kind))) == (function, kind)
+    assert type(type(link)().map(lambda _: function(), [0])[0]) is kind
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("def g(): return f, LOCK\ndef f(): return g()", r"variable 'LOCK' that g\(\) uses"),
+        ("def f(guard=LOCK): pass", "variable 'guard'"),
+        ("f = (lambda held: lambda: held)(LOCK)", "variable 'held'"),
+        ("D = {'db': LOCK}\ndef f(): return D", "entry 'db', in the variable 'D'"),
+        ("class A:\n  guard = LOCK\ndef f(): return A", "attribute 'guard' of the class A"),
+        ("class A:\n  def m(self): pass\na = A()\na.guard = LOCK\nf = a.m", "attribute 'guard'"),
+    ],
+)
+def test_a_captured_lock_is_named(cell, link, source, words):
+    cell("import threading\nLOCK = threading.Lock()")
+    with pytest.raises(SerializationError, match=words):
+        link.caller.dump((cell(source).f, ()))
+
+
+def test_an_unpicklable_argument_is_named(link):
+    with pytest.raises(SerializationError, match="argument 'file'"):
+        link.caller.dump(functools.partial(print, file=threading.Lock()))
+
+
+def test_code_from_another_python_is_refused(cell, link, monkeypatch):
+    parcel = link.caller.dump(cell("def f(): pass").f)
+    monkeypatch.setattr(functions, "PYTHON", "cpython 3.99")
+    with pytest.raises(SerializationError, match=r"cannot be loaded by cpython 3\.99"):
+        link.worker.load(parcel)
+
+
+def initialized_by(function, *arguments):
+    scope = Scope.caller()
+    parcel = scope.dump((function, arguments))
+    return run_initializer(parcel, scope.take_definitions().get)
+
+
+def test_what_the_initializer_left_wins_and_the_rest_is_current(cell, new_link):
+    main = cell("""
+        import threading
+        MODEL, CACHE, SCALE, READ = None, {}, 1, [1]
+        def init(x):
+            global MODEL, LOCK
+            MODEL, LOCK = x * SCALE * READ[0], threading.Lock()
+            CACHE["model"] = x
+        def f(_):
+            with LOCK: return MODEL, CACHE, SCALE, READ
+    """)
+    initialized = initialized_by(main.init, 7)
+    assert set(initialized) == {"MODEL", "LOCK", "CACHE"}
+    cell("SCALE, READ = 2, [2]")
+    assert new_link(initialized).map(main.f, [0]) == [(7, {"model": 7}, 2, [2])]
+
+
+def test_the_initializers_objects_belong_to_the_runs_classes(cell, new_link):
+    main = cell("""
+        import enum
+        class Mode(enum.Enum): FAST = 1
+        class Answer: pass
+        class Model:
+            weights = None
+            def scaled(self): return self.weights * SCALE
+        SCALE = 1
+        def init(mode):
+            global MODE, MODEL, ANSWER
+            MODE, MODEL, ANSWER, Model.weights = mode, Model(), Answer(), 5
+        def f(_): return MODE is Mode.FAST, isinstance(MODEL, Model), MODEL.scaled(), ANSWER
+    """)
+    initialized = initialized_by(main.init, main.Mode.FAST)
+    cell("SCALE = 2")
+    ((*facts, answer),) = new_link(initialized).map(main.f, [0])
+    assert facts == [True, True, 10]
+    assert type(answer) is main.Answer
+
+
+def test_a_local_initializer_in_a_module(new_link):
+    def init():
+        global MODEL
+        MODEL = 3
+
+    assert new_link(initialized_by(init)).map(lambda x: x * MODEL, [2]) == [6]
+    assert "MODEL" not in globals()
+
+
+def test_a_worker_imports_little():
+    script = """if True:
+        import sys
+        before = set(sys.modules)
+        from flexiq_mp.parcels import Parcel
+        from flexiq_mp.payload.scope import Scope
+        scope = Scope.worker({}.get)
+        function = scope.load(Parcel(sys.stdin.buffer.read()))
+        list(scope.blocks([scope.snapshot(function(1))], 0, snapshots=True))
+        print(*set(sys.modules) - before)
+    """
+    data = Scope.caller().dump(lambda x: [[x]]).data
+    output = subprocess.check_output([sys.executable, "-c", script], input=data).decode()
+    heavy = {"cloudpickle", "ctypes", "dataclasses", "dis", "numpy", "tempfile", "traceback"}
+    assert "flexiq_mp.payload.scope" in output
+    assert heavy.isdisjoint(output.split())
