@@ -1,0 +1,1 @@
+"""Races flexiq-mp against its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,1 @@
+"""What each suite measures, and the targets that it is held to."""

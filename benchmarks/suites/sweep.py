@@ -1,0 +1,112 @@
+"""Every interface, size, kind of item and option, one at a time, each beside the best peer."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from benchmarks.cases import BEST_PEER, Case, Contender, Suite, contender, ours, speed
+
+SIZES = (10, 10_000, 1_000_000)
+SLOW_SIZES = (10, 10_000, 100_000)  # For what costs tens of microseconds an item.
+
+Peers = Callable[[int], list[Contender]]
+
+
+def chunk_for(size: int) -> int:
+    """Pool.map's own rule, for the calls whose default is a chunk of one item."""
+    return max(1, size // 8)
+
+
+def pool(call: str) -> Peers:
+    return lambda size: [contender(f"Pool.{call}", "Pool", call=call, chunk=chunk_for(size))]
+
+
+def plain(name: str, tool: str = "", **settings: Any) -> Peers:
+    return lambda size: [contender(name, tool, **settings)]
+
+
+def pool_and_joblib(size: int) -> list[Contender]:
+    return [contender("Pool.map", "Pool"), contender("joblib", chunk=chunk_for(size))]
+
+
+def executor_map(size: int) -> list[Contender]:
+    return [contender("ProcessPoolExecutor", call="map", chunk=chunk_for(size))]
+
+
+def futures(size: int) -> list[Contender]:
+    scale = min(1, 20_000 / size)
+    return [contender("ProcessPoolExecutor", call="submit", scale=scale)]
+
+
+POOL_MAP = plain("Pool.map", "Pool")
+
+
+def sized(
+    name: str,
+    us: Contender,
+    peers: Peers = POOL_MAP,
+    workload: str = "maps.squares",
+    sizes: tuple[int, ...] = SIZES,
+    **options: Any,
+) -> Iterator[Case]:
+    for size in sizes:
+        contenders = [us, *peers(size)]
+        title = f"{name}, {size:,} items"
+        yield Case(f"{name}-{size}", title, workload, size, contenders, [speed(BEST_PEER)], options)
+
+
+def command(words: str, prints: str = "", leaves: str = "pending") -> Case:
+    return Case(
+        f"command-{words.split()[0]}",
+        f"`flexiq-mp {words}`, on three runs of 10,000 items",
+        "programs.store_command",
+        10_000,
+        [ours(), contender("bare click and sqlite3")],
+        [speed(BEST_PEER)],
+        {"words": words, "prints": prints, "leaves": leaves},
+    )
+
+
+INTERFACES = [
+    *sized("map", ours()),
+    *sized("starmap", ours(), plain("Pool.starmap", "Pool"), "maps.pairs"),
+    *sized("imap", ours(call="imap"), pool("imap")),
+    *sized("imap-unordered", ours(call="imap_unordered"), pool("imap_unordered")),
+    *sized("submit", ours("fq.Executor", call="submit"), futures, sizes=SLOW_SIZES),
+    *sized("Executor.map", ours("fq.Executor", call="map"), executor_map),
+    *sized("submit_map", ours("fq.Executor", call="submit_map")),
+    *sized("workflow", ours(), workload="maps.workflow"),
+    *sized("csv", ours(), plain("Pool.imap", "Pool"), "tables.csv_to_csv"),
+    *sized("client", ours("fq.Client")),
+    *sized("joblib", ours("joblib", backend="flexiq_mp"), plain("joblib"), sizes=SLOW_SIZES),
+]
+KINDS = [
+    *sized("strings", ours(), workload="maps.strings"),
+    *sized("dataclasses", ours(), workload="maps.dataclasses"),
+    *sized("arrays", ours(), pool_and_joblib, "arrays.small", SLOW_SIZES),
+    *sized("frames", ours(), pool_and_joblib, "frames.frames", (10, 2000)),
+    *sized("generator", ours(), workload="maps.generator"),
+]
+VARIATIONS = [
+    *sized("store", ours(store=True)),
+    *sized("task_timeout", ours(task_timeout=60)),
+    *sized("throttle-1000", ours("fq.Executor", call="submit_map", throttle=[2, 1, 1000])),
+    *sized(
+        "throttle-10", ours("fq.Executor", call="submit_map", throttle=[2, 1, 10]), sizes=(10_000,)
+    ),
+    *sized("failing-1%", ours(), workload="maps.failing", sizes=SIZES[1:], every=100),
+    *sized("failing-100%", ours(), workload="maps.failing", sizes=SLOW_SIZES, every=1),
+]
+COMMANDS = [
+    *sized("command-csv", ours(), plain("Pool.imap", "Pool"), "programs.csv_command", SIZES[:2]),
+    command("runs", prints="done"),
+    command("status done", prints="completed"),
+    command("failures broken", prints="ValueError"),
+    command("report done -o run.html"),
+    command("resume waiting", leaves="completed"),
+    command("worker --drain", leaves="completed"),
+    command("cancel waiting", leaves="cancelled"),
+    command("delete waiting", leaves="deleted"),
+    command("prune --older-than 7d"),
+]
+
+SUITE = Suite("sweep", 1, [*INTERFACES, *KINDS, *VARIATIONS, *COMMANDS])
