@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import json
+import functools
 import logging
 import os
 import sys
 import threading
 import warnings
 from queue import Empty, SimpleQueue
-from typing import Any
+from types import FunctionType
+from typing import Any, TextIO
 
 from flexiq_mp.channel.messages import NOTICE_MARK
+from flexiq_mp.display.progress import in_notebook, is_terminal
+from flexiq_mp.display.terminal import bars_lifted
 
-_BACKLOG_CHARACTERS = 4 << 20
+_BACKLOG_CHARACTERS = 1 << 20
+_ENTRY_CHARACTERS = 128  # what an entry weighs apart from its text
+_LARGE_TEXT = 1 << 15
 
 
 class _Printer:
@@ -27,7 +32,7 @@ class _Printer:
 
     def put(self, sink: Sink, stream: int, text: str) -> None:
         with self._lock:
-            self.backlog += len(text)
+            self.backlog += len(text) + _ENTRY_CHARACTERS
             self._queue.put((sink, stream, text))
             if self._thread is None:
                 self._thread = threading.Thread(None, self._main, "flexiq-mp-output", daemon=True)
@@ -49,7 +54,7 @@ class _Printer:
             with contextlib.suppress(Exception):  # A closed stream must not stop the work.
                 entry[0].show(*entry[1:])
             with self._lock:
-                self.backlog -= len(entry[2])
+                self.backlog -= len(entry[2]) + _ENTRY_CHARACTERS
 
 
 _printer = _Printer()
@@ -66,7 +71,7 @@ class Sink:
 
     def __init__(self) -> None:
         self._context = contextvars.copy_context()
-        self._warned: dict[Any, Any] = {}
+        self._warned: dict[str, dict[Any, Any]] = {}  # by file
 
     def write(self, stream: int, text: str) -> None:
         _printer.put(self, stream, text)
@@ -75,41 +80,67 @@ class Sink:
         return _printer.backlog > _BACKLOG_CHARACTERS
 
     def show(self, stream: int, text: str) -> None:
-        bars = sys.modules.get("tqdm.std")
-        with bars.tqdm.external_write_mode() if bars else contextlib.nullcontext():
-            self._context.run(self._show, stream, text)
+        if stream == 1 and not is_terminal(sys.stdout):  # A pipe that stalls must not stall a bar.
+            self._context.run(_write, sys.stdout, text)
+            return
+        with bars_lifted() as has_bars:
+            if has_bars and not text.endswith("\n") and is_terminal(sys.stderr):
+                text += "\n"  # The bar would overwrite half a line.
+            self._context.run(self._show, sys.stdout if stream == 1 else sys.stderr, text)
 
-    def _show(self, stream: int, text: str) -> None:
+    def _show(self, file: TextIO, text: str) -> None:
         plain, *notices = text.split(NOTICE_MARK)
-        _write(stream, plain)
+        _write(file, plain)
         for notice in notices:
             line, _, plain = notice.partition("\n")
             try:
-                kind, content = json.loads(line)
-            except ValueError:  # Another writer cut into it.
+                self._pass_on(line)
+            except (
+                Exception
+            ):  # Another writer cut into it, or the caller's filter or handler failed.
                 plain = notice
-            else:
-                _log(content) if kind == "log" else self._warn(*content)
-            _write(stream, plain)
+            _write(file, plain)
 
-    def _warn(self, message: str, lineage: list[list[str]], filename: str, line: int) -> None:
-        classes = (getattr(sys.modules.get(module), name, None) for module, name in lineage)
-        category = next(c for c in classes if isinstance(c, type) and issubclass(c, Warning))
-        warning = category.__new__(category)  # Its constructor may want other arguments.
-        warning.args = (message,)
+    def _pass_on(self, notice: str) -> None:
+        import json
+
+        kind, content = json.loads(notice)
+        if kind == "log":
+            _log(content)
+        else:
+            self._warn(*content)
+
+    def _warn(
+        self, message: str, lineage: list[list[str]], filename: str, line: int, module: str
+    ) -> None:
+        classes = (getattr(sys.modules.get(home), name, None) for home, name in lineage)
+        known: Any = next(c for c in classes if isinstance(c, type) and issubclass(c, Warning))
+        category = _made_from_text(known)
+        warned = self._warned.setdefault(filename, {})
         try:
-            warnings.warn_explicit(warning, category, filename, line, "__main__", self._warned)
-        except Warning:  # The caller's filter says "error", and the task is past raising it.
+            warnings.warn_explicit(message, category, filename, line, module, warned)
+        except Warning as warning:  # The caller's filter says "error"; the task is past raising it.
             warnings.showwarning(warning, category, filename, line)
 
 
-def _write(stream: int, text: str) -> None:
-    if text:
-        file = sys.stdout if stream == 1 else sys.stderr
-        try:
-            file.write(text)
-        except UnicodeEncodeError:
-            file.write(text.encode(file.encoding, "backslashreplace").decode(file.encoding))
+@functools.lru_cache
+def _made_from_text(category: Any) -> Any:
+    """The class, or a stand-in for one that wants other arguments than a message."""
+    plain = {name: getattr(Warning, name) for name in ("__init__", "__str__")}
+    if not any(isinstance(getattr(category, name), FunctionType) for name in plain):
+        return category
+    return type(category.__name__, (category,), {**plain, "__module__": category.__module__})
+
+
+def _write(file: TextIO, text: str) -> None:
+    if not text:
+        return
+    try:
+        file.write(text)
+    except UnicodeEncodeError:
+        file.write(text.encode(file.encoding, "backslashreplace").decode(file.encoding))
+    # A kernel flushes five times a second, and Jupyter drops output of too many messages.
+    if len(text) > _LARGE_TEXT or not in_notebook(file):
         file.flush()
 
 

@@ -1,26 +1,85 @@
-"""Progress bars."""
+"""Progress bars: when they show, and what they say."""
 
 from __future__ import annotations
 
 import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
-from flexiq_mp.display.text import harmless
+from flexiq_mp.display.terminal import Meter, TerminalBars, tqdm_core
+from flexiq_mp.display.text import harmless, shortened
 from flexiq_mp.errors import OptionError
+
+if TYPE_CHECKING:
+    from flexiq_mp.display.notebook import NotebookBars
 
 ProgressOption = bool | str | None
 
 REFRESH_SECONDS = 0.1
 _QUIET_SECONDS = 0.5
+_MOST_BARS = 10
+_LONGEST_LABEL = 30
 
 
-def _in_notebook() -> bool:
-    return type(sys.stderr).__module__.startswith("ipykernel")
+def in_notebook(stream: object) -> bool:
+    return type(stream).__module__.startswith("ipykernel")
 
 
-def _is_watched() -> bool:
-    return _in_notebook() or bool(sys.stderr and not sys.stderr.closed and sys.stderr.isatty())
+def is_terminal(stream: object) -> bool:
+    try:
+        return bool(stream.isatty())  # type: ignore[attr-defined]
+    except (AttributeError, ValueError):  # It is None, a bare writer, or closed.
+        return False
+
+
+class _Count:
+    """How far one fan-out is. What was done when we first saw it is no part of its pace."""
+
+    def __init__(self, done: int, fraction: float | None) -> None:
+        self.done = self.failed = 0
+        self.total: int | None = None
+        self.share: float | None = None
+        self._began, self._first_done, self._first_fraction = time.monotonic(), done, fraction
+        self._seconds = 0.0
+
+    def update(self, done: int, failed: int, total: int | None, fraction: float | None) -> None:
+        if not self.done == self.total == done:  # A finished bar's clock stands still.
+            self._seconds = time.monotonic() - self._began
+        if total is not None and done > total:
+            total = None  # The caller's `total=` was too small.
+        if total is not None:
+            fraction = done / total if total else 1.0
+        self.done, self.failed, self.total = done, failed, total
+        self.share = None if fraction is None else min(1.0, max(0.0, fraction))
+
+    def meter(self, label: str, unit: str) -> Meter:
+        figures = self._figures(unit)
+        layout = "{desc}: " if self.share is None else "{l_bar}{bar}| "
+        # Rounded down, so that 100% means finished.
+        share = int(100 * (self.share or 0)) / 100
+        return {
+            "prefix": label,
+            "n": share,
+            "total": None if self.share is None else 1,
+            "bar_format": layout + figures,
+            "figures": figures,
+            "failed": self.failed,
+        }
+
+    def _figures(self, unit: str) -> str:
+        tqdm, first_done = tqdm_core().tqdm, self._first_done
+        first_share = first_done / self.total if self.total else self._first_fraction or 0.0
+        pace = [tqdm.format_interval(self._seconds)]
+        if self.share is not None and (gained := self.share - first_share) > 0:
+            pace[0] += "<" + tqdm.format_interval(self._seconds * (1 - self.share) / gained)
+        if self.done > first_done and self._seconds:
+            rate = (self.done - first_done) / self._seconds
+            size = tqdm.format_sizeof
+            pace.append(f"{size(rate)} {unit}/s" if rate >= 1 else f"{1 / rate:.1f} s/{unit}")
+        if self.failed:
+            pace.append(f"{self.failed} failed")
+        count = f"{self.done} {unit}s" if self.total is None else f"{self.done}/{self.total}"
+        return f"{count} [{', '.join(pace)}]"
 
 
 class Bars:
@@ -29,47 +88,59 @@ class Bars:
     def __init__(self, option: ProgressOption, unit: str = "item") -> None:
         if not isinstance(option, bool | str | None):
             raise OptionError(f"progress must be True, False, None or a label, not {option!r}")
-        self.is_on = _is_watched() if option is None else option is not False
-        self._label = option if isinstance(option, str) else None
+        if option is None:
+            self.is_on = in_notebook(sys.stderr) or is_terminal(sys.stderr)
+        else:
+            self.is_on = option is not False and sys.stderr is not None
+        self._label = option if isinstance(option, str) else ""
         self._unit = unit
         self._due = time.monotonic() + (_QUIET_SECONDS if option is None else 0)
-        self._counts: dict[str, tuple[int, int, int | None]] = {}
-        self._first: dict[str, tuple[int, float]] = {}
-        self._bars: dict[str, Any] = {}
+        self._counts: dict[str, _Count] = {}
+        self._screen: TerminalBars | NotebookBars | None = None
 
-    def update(self, name: str, done: int, failed: int, total: int | None) -> None:
-        """`done` includes the failed. What is done at the first call is no part of the rate."""
+    def update(
+        self, name: str, done: int, failed: int, total: int | None, fraction: float | None = None
+    ) -> None:
+        """`done` includes the failed. Without a `total`, `fraction` may say how far it is."""
         if not self.is_on:
             return
-        self._counts[name] = done, failed, total
-        self._first.setdefault(name, (done, time.time()))
-        if time.monotonic() >= self._due or (self._bars and name not in self._bars):
+        if name not in self._counts:
+            self._counts[name] = _Count(done, fraction)
+        self._counts[name].update(done, failed, total, fraction)
+        if time.monotonic() >= self._due:
             self._draw()
 
     def close(self) -> None:
-        if self._bars:
+        if self.is_on and self._screen:
             self._draw()
-        while self._bars:
-            self._bars.pop(next(iter(self._bars))).close()
+            self._screen.close()
         self.is_on = False
 
     def _draw(self) -> None:
-        self._due = time.monotonic() + REFRESH_SECONDS
-        for name, (done, failed, total) in self._counts.items():
-            if name not in self._bars:
-                self._bars[name] = self._open(name, total)
-            bar = self._bars[name]
-            if (bar.n, bar.total) != (done, total) or done != total:
-                bar.n, bar.total = done, total
-                bar.set_postfix_str(f"{failed:,} failed" if failed else "")
+        # A little early, or a caller that wakes at this very pace would miss every other turn.
+        self._due = time.monotonic() + 0.9 * REFRESH_SECONDS
+        self._screen = self._screen or _new_screen()
+        counts = self._counts
+        meters = [counts[name].meter(self._label_of(name), self._unit) for name in self._shown()]
+        try:
+            self._screen.draw(meters)
+        except OSError:  # Nobody is reading any more, which is no reason to stop the work.
+            self.is_on = False
 
-    def _open(self, name: str, total: int | None) -> Any:
-        from tqdm import tqdm
+    def _shown(self) -> list[str]:
+        """Of too many, the first that are unfinished, and then the last that are finished."""
+        unfinished = [name for name, count in self._counts.items() if count.share != 1]
+        chosen = list(dict.fromkeys([*unfinished, *reversed(self._counts)]))[:_MOST_BARS]
+        return [name for name in self._counts if name in chosen]
 
-        label = (
-            name if self._label is None else f"{self._label} {name}" if self._bars else self._label
-        )
-        initial, started = self._first[name]
-        bar = tqdm(desc=harmless(label), total=total, initial=initial, unit=self._unit, smoothing=0)
-        bar.start_t = started
-        return bar
+    def _label_of(self, name: str) -> str:
+        label = f"{self._label} {name}" if len(self._counts) > 1 else self._label or name
+        return harmless(shortened(label, _LONGEST_LABEL))
+
+
+def _new_screen() -> TerminalBars | NotebookBars:
+    if not in_notebook(sys.stderr):
+        return TerminalBars()
+    from flexiq_mp.display.notebook import NotebookBars
+
+    return NotebookBars()
