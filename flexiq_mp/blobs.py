@@ -146,6 +146,7 @@ def _spare_descriptors() -> int:
 
 
 def _unlinked_file() -> _File:
+    """Not a memfd: that cannot spill to disk, and took twice as long to write and to map."""
     import tempfile
 
     with tempfile.TemporaryFile(buffering=0) as file:

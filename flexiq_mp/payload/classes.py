@@ -16,9 +16,10 @@ from flexiq_mp.payload.recipes import Call, Reduction, in_two_steps, recipe
 
 _IMMUTABLE_TYPE = 1 << 8
 _NEEDED_AT_CREATION = ("__module__", "__slots__", "__orig_bases__")
-_MADE_AT_CREATION = {
+_LEFT_OUT = {
     *_NEEDED_AT_CREATION,
     "_abc_impl",
+    "__slotnames__",
     "__annotate_func__",
     "__annotations_cache__",
 }
@@ -33,7 +34,7 @@ def attributes_of(cls: type) -> Namespace:
     attributes = {
         name: value
         for name, value in vars(cls).items()
-        if name not in _MADE_AT_CREATION
+        if name not in _LEFT_OUT
         and not (
             type(value) in (GetSetDescriptorType, MemberDescriptorType)
             and value.__objclass__ is cls

@@ -6,7 +6,7 @@ import pickle
 import sys
 import zlib
 from collections.abc import Iterator
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from flexiq_mp.payload.catalog import MAIN, Catalog
@@ -24,16 +24,17 @@ class _Checksum:
 
 class _StatePickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        is_code = isinstance(obj, type | FunctionType | ModuleType) or hasattr(obj, "cache_info")
+        is_code = isinstance(obj, type | ModuleType) or hasattr(type(obj), "__get__")
         return (int, (id(obj),)) if is_code and obj is not int else NotImplemented
 
 
-def _state(value: object) -> int | None:
+def _state(value: object) -> object:
+    """Equal for an unaltered value. What cannot be pickled counts as altered."""
     checksum = _Checksum()
     try:
         _StatePickler(checksum, 5).dump(value)
     except FAILURES:
-        return None
+        return object()
     return checksum.value
 
 

@@ -51,6 +51,7 @@ class Pickler(pickle.Pickler):
         self.postponed: list[Call] | None = None
         self._open_enums: list[type] = []
         self._reducers: dict[int, tuple[type, Any]] = {}
+        self._imported: dict[int, object] = {id(rebuild): rebuild, id(refill): refill}
 
     def reset(self) -> None:
         self.clear_memo()
@@ -89,16 +90,21 @@ class Pickler(pickle.Pickler):
             reducer = exceptions.reduce_exception
         return None if reducer is None else lambda _, obj: reducer(obj)
 
+    def _is_imported(self, obj: Any) -> bool:
+        if id(obj) not in self._imported and is_importable(obj):
+            self._imported[id(obj)] = obj
+        return id(obj) in self._imported
+
     def _reduce_function(self, function: FunctionType) -> Any:
-        if function is rebuild or function is refill or is_importable(function):
+        if self._is_imported(function):
             return NotImplemented
         return functions.reduce_function(function, self.catalog, self.postponed)
 
     def _reduce_class(self, cls: type) -> Any:
-        if classes.is_native(cls):
-            return NotImplemented if is_live(cls) else standard.reduce_as_global("types", cls)
-        if is_importable(cls):
+        if self._is_imported(cls):
             return NotImplemented
+        if classes.is_native(cls):
+            return standard.reduce_as_global("types", cls)
         return self._by_name(cls, name_of(cls)) or self._class_by_value(cls, None)
 
     def _class_by_value(self, cls: type, name: str | None) -> Reduction:
@@ -107,9 +113,9 @@ class Pickler(pickle.Pickler):
         return classes.reduce_class(cls, self.catalog, name, self.postponed)
 
     def _reduce_cached(self, cached: Any) -> Any:
-        if not hasattr(cached, "__qualname__"):
+        if "<locals>" in getattr(cached, "__qualname__", "<locals>"):
             return functions.reduce_cached(cached)
-        if is_importable(cached):
+        if self._is_imported(cached):
             return NotImplemented
         # By name, so that all the run's code shares one cache.
         return self._by_name(cached, name_of(cached)) or functions.reduce_cached(cached)
@@ -152,7 +158,7 @@ class ValuePickler(Pickler):
             self.catalog.note_user_code(obj)
 
     def _reduce_function(self, function: FunctionType) -> Any:
-        if function is rebuild:
+        if id(function) in self._imported:
             return NotImplemented
         self._note(function)
         is_named = id(function) in self.catalog.references or (
@@ -162,6 +168,8 @@ class ValuePickler(Pickler):
         return reference or super()._reduce_function(function)
 
     def _reduce_class(self, cls: type) -> Any:
+        if id(cls) in self._imported:
+            return NotImplemented
         self._note(cls)
         return super()._reduce_class(cls)
 

@@ -6,12 +6,14 @@ same type. The reader takes the first that loads.
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable
 from contextlib import suppress
 
 from flexiq_mp import errors
 from flexiq_mp.parcels import ErrorRecord, Parcel
 from flexiq_mp.payload.catalog import Catalog
+from flexiq_mp.payload.classes import is_native
 from flexiq_mp.payload.exceptions import parts_of, pickles_itself, reduce_parts
 from flexiq_mp.payload.pickler import Pickler, pickling_error
 from flexiq_mp.payload.reading import FAILURES, Carried, read_each, safe_text
@@ -47,7 +49,7 @@ class _Plainer:
 
 
 def _is_plain(value: object) -> bool:
-    if isinstance(value, list | tuple) and type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         return SCALARS.issuperset(map(type, value))
     return type(value) in SCALARS
 
@@ -56,13 +58,18 @@ def _pickled(catalog: Catalog, error: BaseException) -> Parcel:
     def pickles(value: object) -> bool:
         return pickling_error(catalog, value) is None
 
+    fallback = [_Plainer(error, _is_plain)]
+    with suppress(*FAILURES):
+        arguments, attributes = parts_of(error)
+        if all(map(_is_plain, (*arguments, *attributes.values()))):
+            if type(error).__module__ == "builtins" and is_native(type(error)) and not attributes:
+                return Parcel(pickle.dumps([error], 5))  # the usual case, and much cheaper
+            if not pickles_itself(type(error)):
+                fallback = []
     for best in (error, _Plainer(error, pickles)):
         with suppress(*FAILURES):
-            arguments, attributes = parts_of(error)
-            is_sure = all(map(_is_plain, (*arguments, *attributes.values())))
-            is_sure = is_sure and not pickles_itself(type(error))
             pickler = Pickler(catalog)
-            pickler.dump([best] if is_sure else [best, _Plainer(error, _is_plain)])
+            pickler.dump([best, *fallback])
             return pickler.sink.parcel()
     return Parcel(b"")
 

@@ -6,6 +6,8 @@ import pickle
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from flexiq_mp.payload.reading import FAILURES
+
 Handler = Callable[[Any], None]
 
 # How many objects each opcode takes off the stack. None: all since the last mark.
@@ -56,7 +58,7 @@ def _guard(opcode: bytes, taken: int | None) -> Handler:
         if is_slice or not lost:
             try:
                 return run(self)
-            except (Exception, SystemExit) as cause:
+            except FAILURES as cause:
                 lost = Lost(cause)
         del self.metastack[depth:], below[kept:]
         self.stack, self.append = below, below.append

@@ -45,9 +45,12 @@ class Snapshotter:
         if kind is dict or kind is list:
             # The copy is checked, because an object's own `__dict__` may show no referents.
             copy = value.copy()
-            if self._all_immutable(map(type, get_referents(copy))):
-                return copy
-        elif kind is tuple:
+            immutable = self._immutable
+            for part in get_referents(copy):  # for a few parts, quicker than `issuperset`
+                if type(part) not in immutable:
+                    return self.freeze(value)
+            return copy
+        if kind is tuple:
             if self._all_immutable(map(type, value)):
                 return value
         elif kind in self._immutable:

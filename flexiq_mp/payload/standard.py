@@ -87,6 +87,8 @@ _BY_TYPE: dict[type, Reducer] = {
     WeakValueDictionary: _reduce_weak_mapping,
 }
 _TYPING_NAMES = {"TypeVar", "TypeVarTuple", "ParamSpec", "NewType", "TypeAliasType"}
+# After `from random import randint`, a copy would give every worker the same numbers.
+_PROCESS_STATE = {"random.Random", "numpy.random.mtrand.RandomState", "os._Environ"}
 _KNOWN_TO_CLOUDPICKLE = {
     *(f"builtins.{o}dict_{view}" for o in ("", "o") for view in ("keys", "values", "items")),
     *(f"abc.abstract{kind}" for kind in ("classmethod", "staticmethod", "property")),
@@ -101,8 +103,9 @@ def reducer_for(kind: type) -> Reducer | None:
         return _with_cloudpickle
     if module == typing.__name__ and name in _TYPING_NAMES:
         return _reduce_typing_name
-    if module == "dataclasses" and name.startswith("_") and name.isupper():
-        return functools.partial(reduce_as_global, module)  # markers, compared by identity
+    is_marker = module == "dataclasses" and name.startswith("_") and name.isupper()
+    if is_marker or f"{module}.{name}" in _PROCESS_STATE:
+        return functools.partial(reduce_as_global, module)
     if issubclass(kind, io.TextIOBase):
         return _reduce_stream
     return _BY_TYPE.get(kind)

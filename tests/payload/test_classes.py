@@ -124,6 +124,16 @@ def test_a_process_without_the_script_uses_the_definitions(cell, link, monkeypat
     assert reader.load(check)(value)
 
 
+@pytest.mark.parametrize("source", CLASSES.values(), ids=CLASSES)
+def test_an_unchanged_class_has_the_same_definition_in_any_scope(cell, link, source):
+    link.send([cell(source).value])
+    fresh = Scope.caller()
+    fresh.define(link.definitions)
+    again = fresh.take_definitions()
+    assert again
+    assert again == {name: link.definitions[name] for name in again}
+
+
 def test_a_later_process_gets_its_own_class(cell, link):
     blocks = link.reply(link.send([cell("class A: pass").A()])[0])
     main = cell("class A: pass")

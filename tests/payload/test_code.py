@@ -49,6 +49,16 @@ FUNCTIONS = {
         @functools.lru_cache(maxsize=2)
         def g(n): return f(n - 1) + 3
     """,
+    "local caches that call each other": """
+        import functools
+        def make():
+            @functools.cache
+            def f(n): return g(n - 1) + 3 if n else 0
+            @functools.cache
+            def g(n): return f(n - 1) + 3
+            return f
+        f = make()
+    """,
     "sentinel": """
         NOTHING = object()
         class Box:
@@ -90,6 +100,14 @@ def test_a_cached_helper_is_computed_once_for_all_of_a_runs_code(cell, link):
     """)
     assert link.ship(main.first)() is link.ship(main.second)()
     assert main.model.cache_info().currsize == 0
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [("random", "random"), ("random", "getstate"), ("numpy.random", "rand")]
+)
+def test_global_random_generators_are_the_workers_own(cell, link, module, name):
+    main = cell(f"from {module} import {name} as draw\ndef f(): return draw")
+    assert link.ship(main.f)().__self__ is main.draw.__self__
 
 
 def test_functions_among_items_travel_once_and_come_back(cell, link):
