@@ -1,0 +1,53 @@
+"""Interrupts calls at random moments, and checks after each that the next call works.
+
+Usage: python interrupter.py map|imap list|iter throw-away|durable ROUNDS
+"""
+
+import faulthandler
+import random
+import signal
+import sys
+import time
+
+import flexiq_mp as fq
+
+ITEMS = [[x] if x % 100 else [x, bytes(300_000)] for x in range(300)]
+EXPECTED = [x * x for x in range(300)]
+
+
+def square(item):
+    return item[0] ** 2
+
+
+def is_interrupted(call, after):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, after)
+        results = call()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    except KeyboardInterrupt:
+        return True
+    assert results == EXPECTED
+    return False
+
+
+def main(how, form, store, rounds):
+    def call():
+        run_id = f"job-{number}" if store == "durable" else None
+        items = iter(ITEMS) if form == "iter" else ITEMS
+        return list(getattr(fq, how)(square, items, run_id=run_id, workers=2))
+
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    chance = random.Random(f"{how} {form} {store}")
+    seconds, interrupts = [], 0
+    for number in range(-3, int(rounds)):  # noqa: B007
+        faulthandler.dump_traceback_later(20, exit=True)
+        for _ in range(chance.choice([1, 1, 2]) if len(seconds) >= 3 else 0):
+            interrupts += is_interrupted(call, chance.uniform(1e-6, min(seconds[:3])))
+        began = time.perf_counter()
+        assert call() == EXPECTED
+        seconds.append(time.perf_counter() - began)
+    print(interrupts)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
