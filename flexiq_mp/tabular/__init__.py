@@ -1,1 +1,7 @@
-"""Reading and writing CSV. The engine knows nothing of it."""
+"""Reading and writing CSV. The engine knows nothing of it.
+
+    CsvReader  == records ==>  row_task, in workers  == outputs ==>  CsvWriter
+    (reading)                  (tasks)                               (writing)
+
+Nothing is imported here, so that a worker loads only what `tasks` needs.
+"""

@@ -1,0 +1,59 @@
+"""Checks of the CSV options, made before any work starts."""
+
+import io
+import os
+from collections import Counter
+from collections.abc import Collection, Set
+
+from flexiq_mp.errors import OptionError
+
+StrPath = str | os.PathLike[str]
+
+
+def checked_path(option: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise OptionError(f'{option} must be a path or "-", not {value!r}.')
+    return os.fsdecode(value)
+
+
+def checked_flag(option: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise OptionError(f"{option} must be True or False, not {value!r}.")
+    return value
+
+
+def checked_names(option: str, value: object) -> list[str]:
+    is_ordered = isinstance(value, type({}.keys())) or not isinstance(value, Set)
+    names = list(value) if isinstance(value, Collection) and is_ordered else []
+    if isinstance(value, str) or not names or not all(isinstance(name, str) for name in names):
+        raise OptionError(f"{option} must be a list of column names, not {value!r}.")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise OptionError(f"{option} names {repeated[0]!r} more than once.")
+    return names
+
+
+def checked_delimiter(value: object) -> str | None:
+    if value is None:
+        return None
+    if value == r"\t":  # How a tab is typed on a command line.
+        return "\t"
+    if not isinstance(value, str) or len(value) != 1 or value in '"\r\n' or value.isalnum():
+        raise OptionError(
+            "delimiter must be one character other than a letter, digit, quote or line end, "
+            f"not {value!r}."
+        )
+    return value
+
+
+def checked_encoding(value: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding=value or "")
+    except (LookupError, TypeError, ValueError):
+        raise OptionError(f"encoding must name a text encoding, not {value!r}.") from None
+    return value
+
+
+def checked_skip_rows(value: object) -> int | None:
+    if value is None or (type(value) is int and value >= 0):
+        return value
+    raise OptionError(f"skip_rows must be a whole number, 0 or more, not {value!r}.")

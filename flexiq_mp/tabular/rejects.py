@@ -1,0 +1,56 @@
+"""The file of rows that failed."""
+
+import os
+from contextlib import suppress
+
+from flexiq_mp.errors import CsvError
+from flexiq_mp.tabular.formatting import format_line
+from flexiq_mp.tabular.layout import column_names
+from flexiq_mp.tabular.rows import Layout, row_reader
+from flexiq_mp.tabular.target import Target, delimiter_for, is_stream
+
+
+def default_rejects_path(target: str) -> str:
+    if is_stream(target):
+        return "stdout.rejects.csv"
+    if target.lower().endswith(".gz"):
+        target = os.path.splitext(target)[0]
+    return os.path.splitext(target)[0] + ".rejects.csv"
+
+
+def remove_stale(path: str) -> None:
+    """Remove an earlier run's rejects, which would pass for this run's."""
+    if is_stream(path):
+        return
+    try:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+    except OSError as error:
+        raise CsvError(f"Cannot remove the earlier rejects {path}: {error.strerror}.") from None
+
+
+class RejectsWriter:
+    """Writes each failed row's cells, line and error. Formulas in it are always escaped."""
+
+    def __init__(self, path: str, layout: Layout) -> None:
+        self._target = Target(path)
+        self._delimiter = delimiter_for(path)
+        self._row_of = row_reader(layout)
+        self._header = column_names([*layout["columns"], "line", "error"])
+
+    def add(self, record: str, line: int, error: BaseException) -> None:
+        if self._header:
+            self._write([*self._header])
+            self._header = []
+        reason = f"{type(error).__name__}: {error}".removesuffix(": ")
+        self._write([*self._row_of(record).values(), line, reason])
+
+    def commit(self) -> None:
+        self._target.commit()
+
+    def close(self) -> None:
+        self._target.close()
+
+    def _write(self, values: list[object]) -> None:
+        line, _ = format_line(values, self._delimiter, escape=True)
+        self._target.write(line.encode(errors="backslashreplace"))

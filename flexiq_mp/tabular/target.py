@@ -1,0 +1,158 @@
+"""Where output goes: a file that appears whole or not at all, or a stream."""
+
+import gzip
+import os
+import secrets
+import shutil
+import stat
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from flexiq_mp.errors import CsvError
+
+# Higher levels take several times as long, in the one process that every row must pass.
+GZIP_LEVEL = 2
+GZIP_BLOCK_SIZE = 256 * 1024
+
+
+def is_stream(path: str) -> bool:
+    """Whether the path is standard output, a pipe or a device, which cannot be replaced."""
+    return path == "-" or (
+        os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+    )
+
+
+def is_source(path: str, source: os.stat_result) -> bool:
+    try:
+        status = os.fstat(sys.stdout.fileno()) if path == "-" else os.stat(path)
+    except OSError:
+        return False
+    return stat.S_ISREG(status.st_mode) and os.path.samestat(status, source)
+
+
+def delimiter_for(path: str) -> str:
+    return "\t" if path.lower().removesuffix(".gz").endswith(".tsv") else ","
+
+
+class Target:
+    """Bytes on their way to a path, or to standard output for `"-"`."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._name = "standard output" if path == "-" else path
+        # A link stays a link, and a later change of working directory does not move the target.
+        self._place = None if is_stream(path) else os.path.realpath(path)
+        with self._explained():
+            self._file = self._open()
+        self._gzip = None
+        self._uncompressed = bytearray()
+        if path.lower().endswith(".gz"):
+            self._gzip = gzip.GzipFile("", "wb", GZIP_LEVEL, self._file, mtime=0)
+
+    def write(self, data: bytes) -> None:
+        with self._explained():
+            if self._gzip:
+                # Some builds of zlib give other bytes when the same text comes in other pieces.
+                self._uncompressed += data
+                while len(self._uncompressed) >= GZIP_BLOCK_SIZE:
+                    self._gzip.write(self._uncompressed[:GZIP_BLOCK_SIZE])
+                    del self._uncompressed[:GZIP_BLOCK_SIZE]
+            else:
+                self._file.write(data)
+            if self._place is None:
+                self._file.flush()
+
+    def commit(self) -> None:
+        with self._explained():
+            if self._gzip:
+                self._gzip.write(self._uncompressed)
+                self._gzip.close()
+            self._file.flush()
+            if self._place:
+                _publish(self._file, self._place)
+
+    def close(self) -> None:
+        """Let go of the file. Without a commit, a target that is not a stream is untouched."""
+        with suppress(OSError):
+            if self._gzip:
+                self._gzip.close()
+        with suppress(OSError):
+            if self._path != "-":
+                self._file.close()
+
+    def _open(self) -> IO[bytes]:
+        if self._path == "-":
+            sys.stdout.flush()
+            if not hasattr(sys.stdout, "buffer"):
+                raise CsvError("Standard output takes no bytes here. Give a path as the target.")
+            return sys.stdout.buffer
+        if self._place is None:
+            return open(self._path, "wb")
+        folder = os.path.dirname(self._place)
+        if os.path.isdir(self._place) or self._path.endswith(os.sep):
+            raise CsvError(f"Cannot write {self._name}: it names a folder, not a file.")
+        if not os.path.isdir(folder):
+            raise CsvError(f"Cannot write {self._name}: there is no folder {folder}.")
+        if os.path.exists(self._place) and not os.access(self._place, os.W_OK):
+            raise CsvError(f"Cannot write {self._name}: it is read-only.")
+        return _open_nameless(folder)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise CsvError(f"Cannot write {self._name}: {error.strerror or error}.") from None
+
+
+def _open_nameless(folder: str) -> IO[bytes]:
+    """A file without a name, so that nothing stays behind when the process is killed."""
+    if sys.platform == "linux":
+        with suppress(OSError):  # Not every file system has O_TMPFILE.
+            return open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "w+b")
+    return tempfile.TemporaryFile(dir=folder)
+
+
+def _publish(file: IO[bytes], path: str) -> None:
+    """Give a nameless file its name in one step."""
+    _keep_access(file, path)
+    os.fsync(file.fileno())
+    if _link(file, path):
+        return
+    # Only a rename replaces a file, and that takes a name, if only for an instant.
+    passing = os.path.join(os.path.dirname(path), f".flexiq-mp-{secrets.token_hex(8)}")
+    try:
+        if not _link(file, passing):
+            with open(passing, "xb") as copy:
+                _keep_access(copy, path)
+                file.seek(0)
+                shutil.copyfileobj(file, copy)
+                copy.flush()
+                os.fsync(copy.fileno())
+        os.replace(passing, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(passing)
+
+
+def _link(file: IO[bytes], path: str) -> bool:
+    try:
+        # Naming a folder, which an absolute path ignores, makes Python follow the /proc link.
+        os.link(f"/proc/self/fd/{file.fileno()}", path, src_dir_fd=file.fileno())
+    except OSError:
+        return False
+    return True
+
+
+def _keep_access(file: IO[bytes], replaced: str) -> None:
+    with suppress(FileNotFoundError):
+        old = os.stat(replaced)
+        for owner in (-1, old.st_uid):
+            with suppress(OSError):  # Only root may give a file away.
+                os.fchown(file.fileno(), owner, old.st_gid)
+        os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))

@@ -1,0 +1,58 @@
+import itertools
+
+import pytest
+
+from flexiq_mp.tabular.outputs import FAILED
+from flexiq_mp.tabular.reading import CsvReader
+from flexiq_mp.tabular.tasks import row_task
+from flexiq_mp.tabular.writing import CsvWriter
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(content, name="in.csv"):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return save
+
+
+@pytest.fixture
+def read(save):
+    """The rows of a file with the given content."""
+
+    def read(content, name="in.csv", **options):
+        with CsvReader(save(content, name), **options) as reader:
+            task = row_task(lambda row: row, reader.layout)
+            records = [record for chunk in reader for record in chunk.records]
+            return list(itertools.chain.from_iterable(map(task, records)))
+
+    return read
+
+
+@pytest.fixture
+def convert(save, tmp_path):
+    """Runs reader, task and writer in turn, collecting failures. Gives the writer."""
+
+    def convert(fn, content, target="out.csv", **options):
+        target = target if target == "-" else tmp_path / target
+        with (
+            CsvReader(save(content)) as reader,
+            CsvWriter(target, reader, collect=True, **options) as writer,
+        ):
+            task = row_task(fn, reader.layout, writer.style)
+            for chunk in reader:
+                outputs, failures = [], []
+                for position, record in enumerate(chunk.records):
+                    try:
+                        outputs.append(task(record))
+                    except Exception as error:
+                        outputs.append(FAILED)
+                        failures.append((position, error))
+                for position, error in sorted(failures + writer.write(outputs)):
+                    writer.reject(chunk.records[position], chunk.line_of(position), error)
+            writer.commit()
+        return writer
+
+    return convert

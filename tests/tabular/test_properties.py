@@ -1,0 +1,96 @@
+import csv
+import io
+from unittest import mock
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from flexiq_mp.errors import CsvError
+from flexiq_mp.tabular import reading
+from flexiq_mp.tabular.formatting import format_line
+from flexiq_mp.tabular.rows import Layout, cell_splitter
+from flexiq_mp.tabular.tasks import row_task
+
+quick = settings(
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=150,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+pieces = st.sampled_from(['"', '"', '""', ",", ",", ',"', " ", "\t", "\n", "\r", "\r\n", "a", "é"])
+texts = st.lists(pieces, max_size=30).map("".join)
+
+
+def numbered_cells(path, cut_size, trim):
+    """Each record's line and cells, and the error that ended them."""
+    found = []
+    with (
+        mock.patch.multiple(reading, CHUNK_SIZE=cut_size, SAMPLE_LINES=1),
+        reading.CsvReader(path, delimiter=",", header=["a"], trim=trim) as reader,
+    ):
+        split = cell_splitter(reader.layout)
+        try:
+            for chunk in reader:
+                for position, record in enumerate(chunk.records):
+                    found.append((chunk.line_of(position), split(record)[0]))
+        except CsvError as error:
+            return found, str(error)
+    return found, None
+
+
+@quick
+@given(texts, st.integers(1, 12), st.booleans())
+def test_any_cut_size_gives_the_rows_of_one_piece(save, text, cut_size, trim):
+    path = save(text)
+    assert numbered_cells(path, cut_size, trim) == numbered_cells(path, 10_000, trim)
+
+
+@quick
+@given(texts, st.integers(1, 12))
+def test_untrimmed_cells_and_lines_are_those_of_the_csv_module(save, text, cut_size):
+    reader = csv.reader(io.StringIO(text, newline=""))
+    expected, line = [], 1
+    for cells in reader:
+        expected.append((line, cells or [""]))
+        line = reader.line_num + 1
+    found, error = numbered_cells(save(text), cut_size, trim=False)
+    swallows_what_follows = list(csv.reader(io.StringIO(text + "\nz", newline="")))[-1] != ["z"]
+    assert (error is not None) == swallows_what_follows
+    assert found == (expected[:-1] if error else expected)
+
+
+@quick
+@given(st.lists(st.tuples(texts, st.sampled_from(["", " ", "\t "])), min_size=2, max_size=4))
+def test_trimming_leaves_quoted_cells_exact(save, cells):
+    record = ",".join(pad + '"' + text.replace('"', '""') + '"' + pad for text, pad in cells)
+    assert numbered_cells(save(record), 7, trim=True) == ([(1, [text for text, _ in cells])], None)
+
+
+@quick
+@given(texts, st.booleans(), st.sampled_from([{}, {"more": "x,y"}]))
+def test_a_row_passed_through_is_written_as_the_csv_module_would(save, text, trim, added):
+    with reading.CsvReader(save(text + '\n"\n'), delimiter=",", header=["a"], trim=trim) as reader:
+        try:
+            record = next(iter(reader)).records[0]
+        except CsvError:
+            return
+    cells, _ = cell_splitter(reader.layout)(record)
+    layout = Layout(delimiter=",", trim=trim, columns=[f"c{n}" for n in range(len(cells))])
+    style = {"delimiter": ",", "columns": None, "escape_formulas": True}
+    _, line = row_task(lambda row: row | added, layout, style)(record)
+    assert line.decode() == (written_by_csv([*cells, *added.values()]) if any(cells) else "")
+
+
+@quick
+@given(st.lists(texts | st.none() | st.integers() | st.floats(), min_size=1, max_size=4))
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+def test_lines_are_those_of_the_csv_module(delimiter, values):
+    assert format_line(values, delimiter, escape=False) == (written_by_csv(values, delimiter), 0)
+
+
+def written_by_csv(values, delimiter=","):
+    buffer = io.StringIO()
+    csv.writer(buffer, delimiter=delimiter).writerow(values)
+    return buffer.getvalue().removesuffix("\r\n") + "\n"

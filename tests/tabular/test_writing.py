@@ -1,0 +1,202 @@
+import csv
+import enum
+import gzip
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+from flexiq_mp.errors import CsvError, OptionError
+from flexiq_mp.tabular import target
+from flexiq_mp.tabular.formatting import format_line
+from flexiq_mp.tabular.reading import CsvReader
+from flexiq_mp.tabular.tasks import row_task
+from flexiq_mp.tabular.writing import CsvReport, CsvWriter
+
+
+def rows_in(path):
+    with open(path, newline="") as file:
+        return list(csv.reader(file))
+
+
+def returning(*results):
+    """A function, and a file whose rows make it return these."""
+    text = "n\n" + "".join(f"{n}\n" for n in range(len(results)))
+    return (lambda row: results[int(row["n"])]), text
+
+
+def test_counts(convert, tmp_path):
+    writer = convert(lambda row: row | {"c": 1 / int(row["a"])}, "a,b\n1,x\n\n0,y\n2\n")
+    assert writer.report == CsvReport(3, 2, 1, 1, 1)
+    assert (tmp_path / "out.csv").read_text() == "a,b,c\n1,x,1.0\n2,,0.5\n"
+    assert repr(CsvReport(3, 0)) == "CsvReport(rows_read=3, rows_written=0)"
+
+
+def test_results_are_fitted_to_the_first_keys(convert, tmp_path):
+    results = [
+        None,
+        {},
+        [{"a": 1}, {"b": None}],
+        {"b": 'x,"\n', "a": ""},
+        {"c": 1},
+        {"b": ""},
+        [{"b": 2}, {"b": 3}],
+    ]
+    assert convert(*returning(*results)).report == CsvReport(7, 6, 1)
+    assert rows_in(tmp_path / "out.csv") == [
+        ["a", "b"], ["1", ""], ["", ""], ["", 'x,"\n'], ["", ""], ["", "2"], ["", "3"],
+    ]  # fmt: skip
+    (_, (cell, line, error)) = rows_in(tmp_path / "out.rejects.csv")
+    assert (cell, line) == ("4", "6")
+    assert "the result has 'c', but the output's columns are 'a', 'b'" in error
+
+
+def test_given_columns_and_tabs(convert, tmp_path):
+    writer = convert(*returning({"a": "x,y"}, {"z": 1}), "out.tsv", columns=["b", "a"])
+    assert (tmp_path / "out.tsv").read_text() == "b\ta\n\tx,y\n"
+    assert writer.report.rows_rejected == 1
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (5, "a dict, a list of dicts or None, not int"),
+        (["x"], "not a list holding str"),
+        ({1: "", "1": "x"}, "two columns one name"),
+        ({"a": "\ud800"}, "UnicodeEncodeError"),
+        ({"\ud800": "a"}, "UnicodeEncodeError"),
+    ],
+)
+def test_a_bad_result_fails_as_its_row(convert, tmp_path, result, message):
+    convert(*returning(result, result, {"a": 1}))
+    assert [message in row[2] for row in rows_in(tmp_path / "out.rejects.csv")[1:]] == [True] * 2
+    assert rows_in(tmp_path / "out.csv") == [["a"], ["1"]]
+
+
+def test_unusual_values(convert, tmp_path):
+    class Unknown:
+        def __eq__(self, other):
+            raise TypeError
+
+        def __str__(self):
+            return "?"
+
+    colour = enum.Enum("Colour", {"RED": "red"}, type=str)
+    convert(*returning({"n": Unknown()}, {"n": colour.RED}, {"n": ""}))
+    assert (tmp_path / "out.csv").read_text() == 'n\n?\nred\n""\n'
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["=1+1", "\t=A1", "@SUM(A1)", "-2+log10(5)", "+cmd|' /C calc'!A0", "-[b.xlsx]S!A1", '+T ("x")'],
+)
+def test_formulas_are_escaped(text):
+    line, count = format_line([text], ",", escape=True)
+    assert (next(csv.reader([line])), count) == (["'" + text], 1)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["-5", "-1e5", "+1 (555) 010-0199", "+44(0)20", "@ann", "@ann hi!", "- tea (hot)", "a=b"],
+)
+def test_numbers_phones_and_handles_are_not(text):
+    assert format_line([text], ",", escape=True) == (text + "\n", 0)
+
+
+def test_escapes_are_counted_and_optional(convert, tmp_path):
+    assert convert(lambda row: row, "=a,b\n=1,=2\n").cells_escaped == 3
+    assert (tmp_path / "out.csv").read_text() == "'=a,b\n'=1,'=2\n"
+    convert(lambda row: row, "a,line\n=1,x\n=2,y,z\n=3,x", escape_formulas=False)
+    assert (tmp_path / "out.csv").read_text() == "a,line\n=1,x\n=3,x\n"
+    header, row = rows_in(tmp_path / "out.rejects.csv")
+    assert (header, row[:3]) == (["a", "line", "line_2", "error"], ["'=2", "y", "3"])
+
+
+def test_outputs_hold_only_builtin_values(save, tmp_path):
+    with CsvReader(save("a,b\n")) as reader, CsvWriter(tmp_path / "out.csv", reader) as writer:
+        task = pickle.loads(pickle.dumps(row_task))(dict, reader.layout, writer.style)
+    outputs = [task(record) for record in ("1,2", "", "1", "=1,2")]
+    assert {tuple(map(type, output)) for output in outputs} == {(str, bytes)}
+
+
+def test_gzip_is_the_same_every_time(convert, tmp_path):
+    convert(dict, "a,b\n1,2\n", "out.csv.gz")
+    convert(dict, "a,b\n1,2\n", "other.csv.gz")
+    data = (tmp_path / "out.csv.gz").read_bytes()
+    assert gzip.decompress(data) == b"a,b\n1,2\n"
+    assert data == (tmp_path / "other.csv.gz").read_bytes()
+    assert data[4:8] == bytes(4)
+
+
+def test_standard_output(convert, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    convert(dict, "a;b\n1;2\n", "-")
+    assert capfd.readouterr().out == "a,b\n1,2\n"
+    assert os.listdir(tmp_path) == ["in.csv"]
+
+
+@pytest.mark.parametrize("can_link", [True, False])
+def test_a_clean_run_replaces_the_target_and_old_rejects(
+    convert, save, tmp_path, monkeypatch, can_link
+):
+    if not can_link:
+        monkeypatch.setattr(target, "_open_nameless", lambda at: tempfile.TemporaryFile(dir=at))  # noqa: SIM115
+    real = save("old", "real.csv")
+    real.chmod(0o640)
+    (tmp_path / "out.csv").symlink_to(real)
+    save("old", "out.rejects.csv")
+    convert(dict, "a,b\n1,2\n")
+    assert (real.read_text(), real.stat().st_mode & 0o777) == ("a,b\n1,2\n", 0o640)
+    assert sorted(os.listdir(tmp_path)) == ["in.csv", "out.csv", "real.csv"]
+
+
+def test_a_failed_run_changes_nothing(convert, save, tmp_path):
+    save("old", "out.csv")
+    with pytest.raises(CsvError, match="never closed"):
+        convert(dict, 'a,b\n1,2\n1,2,3\n"')
+    assert (tmp_path / "out.csv").read_text() == "old"
+    assert sorted(os.listdir(tmp_path)) == ["in.csv", "out.csv"]
+
+
+def test_a_killed_run_leaves_nothing(save, tmp_path):
+    save("a,b\n")
+    script = """
+import os
+from flexiq_mp.tabular.writing import CsvReader, CsvWriter
+writer = CsvWriter("out.csv", CsvReader("in.csv"), columns=["a" * 100_000], collect=True)
+os.kill(os.getpid(), 9)
+"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == -9
+    assert os.listdir(tmp_path) == ["in.csv"]
+
+
+def test_bad_targets_are_refused_at_the_start(save, tmp_path):
+    source = save("a,b\n")
+    (tmp_path / "soft.csv").symlink_to(source)
+    (tmp_path / "hard.csv").hardlink_to(source)
+    out = tmp_path / "out.csv"
+    with CsvReader(source) as reader:
+        for path, rejects, message in [
+            (source, None, "is the source"),
+            (tmp_path / "soft.csv", None, "is the source"),
+            (tmp_path / "hard.csv", None, "is the source"),
+            (out, source, "is the source"),
+            (out, out, "both"),
+            (tmp_path, None, "names a folder"),
+            (tmp_path / "no" / "out.csv", None, "there is no folder"),
+            (out, tmp_path / "no" / "bad.csv", "there is no folder"),
+        ]:
+            with pytest.raises(CsvError, match=message):
+                CsvWriter(path, reader, rejects=rejects, collect=True)
+        with pytest.raises(OptionError, match=r"^columns "):
+            CsvWriter(out, reader, columns="a")
+
+
+def test_rejects_given_as_the_source_are_not_removed(save, tmp_path):
+    source = save("a,b\n", "out.rejects.csv")
+    with CsvReader(source) as reader, CsvWriter(tmp_path / "out.csv", reader) as writer:
+        writer.commit()
+    assert source.exists()
