@@ -13,19 +13,36 @@ import flexiq_mp as fq
 
 ITEMS = [[x] if x % 100 else [x, bytes(300_000)] for x in range(300)]
 EXPECTED = [x * x for x in range(300)]
+raised = []
 
 
 def square(item):
     return item[0] ** 2
 
 
+def interrupt(*_):
+    raised.append(KeyboardInterrupt())
+    raise raised[-1]
+
+
+def excuse(unraisable):
+    """Python itself drops an interrupt that strikes inside a finalizer."""
+    if isinstance(unraisable.exc_value, KeyboardInterrupt):
+        raised.clear()
+    else:
+        sys.__unraisablehook__(unraisable)
+
+
 def is_interrupted(call, after):
+    raised.clear()
     try:
         signal.setitimer(signal.ITIMER_REAL, after)
         results = call()
         signal.setitimer(signal.ITIMER_REAL, 0)
     except KeyboardInterrupt:
         return True
+    if raised:
+        raise AssertionError("the interrupt was swallowed") from raised[0]
     assert results == EXPECTED
     return False
 
@@ -36,7 +53,8 @@ def main(how, form, store, rounds):
         items = iter(ITEMS) if form == "iter" else ITEMS
         return list(getattr(fq, how)(square, items, run_id=run_id, workers=2))
 
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.signal(signal.SIGALRM, interrupt)
+    sys.unraisablehook = excuse
     chance = random.Random(f"{how} {form} {store}")
     seconds, interrupts = [], 0
     for number in range(-3, int(rounds)):  # noqa: B007

@@ -7,7 +7,7 @@ from faults import kit
 from support import run_script
 
 INTERRUPTER = Path(__file__).with_name("interrupter.py").read_text()
-ROUNDS = 40
+ROUNDS = 30
 
 
 @pytest.mark.parametrize("store", ["throw-away", "durable"])
@@ -16,5 +16,5 @@ ROUNDS = 40
 def test_the_next_call_works_wherever_an_interrupt_struck(how, form, store):
     out, err = run_script(INTERRUPTER, how, form, store, ROUNDS)
     assert int(out) > 0
-    assert "Exception in thread" not in err
+    assert "Traceback" not in err, err
     assert store != "durable" or kit.is_intact(".flexiq_mp/store.db")

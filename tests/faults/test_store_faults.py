@@ -63,8 +63,9 @@ FILLING = """
     fq.map(abs, [0], workers=1)  # A worker from before the limit, so that only the store is full.
     if room:
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+    results = fq.imap(task, range(40), run_id="job", store="job.db", workers=1)
     try:
-        for x, result in enumerate(fq.imap(task, range(40), run_id="job", store="job.db", workers=1)):
+        for x, result in enumerate(results):
             assert result == bytes([x]) * (size if x > 5 else 1)
             note("seen", x)
     except fq.StoreError as error:
