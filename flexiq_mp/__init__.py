@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from flexiq_mp.status import RunState as RunState
     from flexiq_mp.status import RunStatus as RunStatus
     from flexiq_mp.status import Stats as Stats
-    from flexiq_mp.tabular.report import CsvReport as CsvReport
+    from flexiq_mp.tabular.writing import CsvReport as CsvReport
     from flexiq_mp.workflow import Workflow as Workflow
     from flexiq_mp.workflow import result_of as result_of
 
@@ -32,12 +32,12 @@ _NAMES_BY_MODULE = {
     "api.front": "Client",
     "api.mapping": "imap last_run map starmap",
     "api.run": "Run",
-    "errors": "CsvError ExecutorClosedError FlexiqError NotRunError OptionError PoolError"
-    " RequestRejectedError RunBusyError RunMismatchError SerializationError StoreError"
+    "errors": "CsvError ExecutorClosedError FlexiqError MissingExtraError NotRunError OptionError"
+    " PoolError RequestRejectedError RunBusyError RunMismatchError SerializationError StoreError"
     " TaskTimeoutError UnknownRunError WorkerCrashedError WorkerStartError WorkflowError",
     "options": "Throttle",
     "status": "Failure NodeState NodeStatus ParentStats RunState RunStatus Stats",
-    "tabular.report": "CsvReport",
+    "tabular.writing": "CsvReport",
     "workflow": "Workflow result_of",
 }
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}

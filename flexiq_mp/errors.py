@@ -65,5 +65,9 @@ class RunMismatchError(FlexiqError):
     """The stored run was made with other code, items or options."""
 
 
+class MissingExtraError(FlexiqError, ImportError):
+    """A package that only some uses need is not installed."""
+
+
 class CsvError(FlexiqError, ValueError):
     """A CSV file or row cannot be read or written."""

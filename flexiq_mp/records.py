@@ -24,6 +24,7 @@ class RunKind(StrEnum):
 class NodeKind(StrEnum):
     MAP = "map"
     STARMAP = "starmap"
+    CALLS = "calls"  # futures, where each item brings its function
     STEP = "step"
     FAN_OUT = "fan_out"
     FAN_IN = "fan_in"
@@ -96,8 +97,8 @@ class Feed(NamedTuple):
 
     blocks: Sequence[Block] = ()
     last: bool = False
-    definitions: Mapping[str, Parcel] = {}
-    fingerprint: Fingerprint = {}
+    definitions: Mapping[str, Parcel] = MappingProxyType({})
+    fingerprint: Fingerprint = MappingProxyType({})
     first_line: int | None = None  # where the first block begins, in a text file
 
 

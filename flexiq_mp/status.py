@@ -59,6 +59,7 @@ class Failure(ShownAsHtml):
     traceback: str
     attempts: int
     step: str = ""
+    place: str = ""  # for a CSV row, its file and line
 
     @property
     def name(self) -> str:
@@ -68,7 +69,7 @@ class Failure(ShownAsHtml):
         short = reprlib.Repr()
         short.maxother = 120
         item = "" if self.index is None else f" item={reprlib.repr(self.item)}"
-        return f"<Failure {self.name}{item}: {short.repr(self.exception)}>"
+        return f"<Failure {self.place or self.name}{item}: {short.repr(self.exception)}>"
 
 
 @dataclass(frozen=True, slots=True)

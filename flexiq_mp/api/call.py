@@ -8,74 +8,69 @@ from collections.abc import Iterator, Mapping
 from queue import Empty
 from typing import Any
 
+from flexiq_mp.api.freeing import Freeing
+from flexiq_mp.api.host import Launch
 from flexiq_mp.api.inbox import Inbox, Results
 from flexiq_mp.api.recipe import Recipe
 from flexiq_mp.api.sources import SequenceSource, Source
 from flexiq_mp.api.venue import Venue
 from flexiq_mp.api.window import Window
-from flexiq_mp.coordinator.active import ActiveRun
 from flexiq_mp.coordinator.handle import News
 from flexiq_mp.display import output
 from flexiq_mp.display.progress import REFRESH_SECONDS, Bars
-from flexiq_mp.errors import NotRunError
+from flexiq_mp.errors import FlexiqError
 from flexiq_mp.parcels import DeadLetter
-from flexiq_mp.records import Feed, Role
-from flexiq_mp.scheduling.ranges import IndexSet, Span
+from flexiq_mp.records import Feed
+from flexiq_mp.scheduling.ranges import IndexSet
 from flexiq_mp.status import Failure, RunState
-from flexiq_mp.store import blocks, queries
-from flexiq_mp.worker.gather import FailureMaker
-
-_FREE_AFTER_PIECES = 16
-_FREE_AFTER_ITEMS = 4_096
+from flexiq_mp.store import queries
 
 
 class Call:
     """A `lazy` call reads only so far ahead of its consumer, and keeps no delivered result.
 
-    Use: `open`, then `pieces` with `delivered` after each, then `finish`; `abort` on any exception.
+    Use: `open`, `start`, `pieces` with `delivered` after each, `finish`; on any exception, `abort`.
     """
 
     def __init__(
-        self, venue: Venue, recipe: Recipe, source: Source, bars: Bars, *, lazy: bool
+        self, venue: Venue, launch: Launch, name: str, source: Source, bars: Bars, *, lazy: bool
     ) -> None:
         self.venue = venue
-        self.recipe = recipe
+        self.launch = launch
+        self.name = name
         self.source = source
-        self.launch = venue.launch_for(recipe, held=True)
         self.is_started = False
+        self.freeing = None if venue.store.is_durable else Freeing(launch, outcomes=lazy)
         self._bars = bars
         self._lazy = lazy
         self._window = Window(counts_results=lazy)
         self._delivered = 0
-        self._unfreed = IndexSet()
-        self._unfreed_pieces = 0
-        self._used_up = IndexSet()
         self._source_error: Exception | None = None
 
-    def open(self, on_change: str) -> None:
+    def open(self, recipe: Recipe, on_change: str) -> None:
         """Claim or create the run."""
-        if not self.venue.reopen(self.launch, self.recipe, self.source, on_change):
+        if not self.venue.reopen(self.launch, recipe, self.source, on_change):
             # A list's first items come with the run, which saves a small call one turn.
             feeds: list[Feed] = []
             if isinstance(self.source, SequenceSource):
-                self.source.read(self._room() or 1, feeds.append)
-            self.venue.create(self.launch, self.recipe, feeds)
-            for feed in feeds:
-                self._window.note_feed(feed)
+                self.source.read(self._room(), feeds.append)
+                self._window.note_feed(feeds[0])
+            self.venue.create(self.launch, recipe, feeds)
 
     def start(self, *, ordered: bool = True, failures_first: bool = False) -> None:
         store, launch = self.venue.store, self.launch
-        self._node, done = store.read(queries.only_node, launch.claim.run)
+        node, done = store.read(queries.only_node, launch.claim.run)
         self.inbox = Inbox(
-            launch, self._node, IndexSet(done), ordered=ordered, failures_first=failures_first
+            launch, node, IndexSet(done), ordered=ordered, failures_first=failures_first
         )
-        self._failure = FailureMaker(launch.scope, self.recipe.new.name, self._item_block)
+        self._failure_of = self.source.failure_maker(store, node, self.name)
         self.is_started = True
+        self._show_progress()
         self.venue.start(launch)
-        if self.source.is_exhausted and launch.revive:
+        if self.source.is_exhausted and self.source.is_compared:
             self._give(Feed(last=True))
 
-    def pieces(self) -> Iterator[Results | Failure]:
+    def pieces(self) -> Iterator[Results | DeadLetter]:
         inbox, source = self.inbox, self.source
         if self.venue.store.is_durable and isinstance(source, SequenceSource) and not self._lazy:
             source.drain(self._give_and_wait)  # so that `flexiq-mp resume` has all the items
@@ -86,60 +81,54 @@ class Call:
             if room:
                 self._read(room)
             if has_next:
-                piece = inbox.pop()
-                yield self.failure(piece) if isinstance(piece, DeadLetter) else piece
-            elif self._delivered < source.position and not room:
+                yield inbox.pop()
+            elif room:
+                continue
+            elif self._delivered < source.position:
                 self._collect(wait=True)
-            elif self._source_error and not room:
+            elif self._source_error:
                 raise self._source_error
-            elif not room:
+            else:
                 return
 
     def failure(self, letter: DeadLetter) -> Failure:
-        if isinstance(
-            self.source, SequenceSource
-        ):  # Its own object, even one that cannot be pickled.
-            return self._failure.with_item(letter, self.source.items[letter.at])
-        return self._failure(letter)
+        return self._failure_of(letter)
 
     def delivered(self, start: int, count: int, *, failed: bool = False) -> None:
-        """The consumer has these outcomes, so a throw-away store can let go of what it can."""
         self._delivered += count
-        if self.venue.store.is_durable or (failed and not self._lazy):
-            return  # A failed item stays for its retry.
-        self._unfreed.add(start, start + count)
-        self._unfreed_pieces += 1
-        is_worth_it = len(self._unfreed) >= _FREE_AFTER_ITEMS or self._window.has_large_values
-        if is_worth_it or self._unfreed_pieces >= _FREE_AFTER_PIECES:
-            self._free()
+        if self.freeing and (self.freeing.outcomes or not failed):  # A retry needs the item.
+            self.freeing.add(start, start + count, is_large=self._window.has_large_values)
 
     def finish(self, summary: Mapping[str, Any] | None = None, *, keep: bool = False) -> None:
         """End the run. Unless told to `keep` it, a throw-away run is freed."""
         launch = self.launch
-        self._close()
-        if not (keep or self.venue.store.is_durable):
-            launch.after_end = functools.partial(self.venue.discard, launch.claim.run)
-            launch.tell(lambda run: run.tracker.let_go(summary))
-        else:
-            self._free()
-            launch.tell(lambda run: run.tracker.let_go(summary))
-            launch.wait()
-            if launch.error:
-                raise launch.error
+        keep = keep or self.venue.store.is_durable
         output.catch_up()
+        self._close()
+        if not keep:
+            launch.after_end = functools.partial(self.venue.discard, launch.claim.run)
+        elif self.freeing:
+            self.freeing.flush()
+        launch.tell(lambda run: run.tracker.let_go(summary))
+        if keep and launch.wait() and launch.error:
+            raise launch.error
 
-    def abort(self, state: RunState, error: BaseException | None = None) -> None:
-        if self.launch.coordinator:
-            self._free()
-        self.launch.stop(state, error)
+    def abort(self, error: BaseException) -> None:
+        if self.freeing:
+            self.freeing.flush()
+        if isinstance(error, Exception) and not isinstance(error, BrokenPipeError):
+            is_recorded = self.is_started and self.inbox.failed
+            self.launch.stop(RunState.FAILED, None if is_recorded else error)
+        else:
+            self.launch.stop(RunState.INTERRUPTED)
         self._close()
         output.catch_up(0.5)
 
     def _close(self) -> None:
-        self.source.close()
         if self.is_started:
             self._show_progress()
         self._bars.close()
+        self.source.close()
 
     def _room(self) -> int:
         if self.source.is_exhausted or self._source_error:
@@ -163,7 +152,7 @@ class Call:
     def _give_and_wait(self, feed: Feed) -> None:
         self._give(feed)
         if self.launch.coordinator and self._window.has_large_values:
-            with contextlib.suppress(Exception):  # `mail` will tell.
+            with contextlib.suppress(FlexiqError):  # `mail` will tell.
                 self.launch.coordinator.call(int)
 
     def _collect(self, *, wait: bool) -> None:
@@ -181,30 +170,9 @@ class Call:
                 letter()
                 break  # An inline batch: its outcome may be a reason to run no other.
             else:
-                raise self.launch.error or NotRunError(f"run {self.recipe.new.id!r} was stopped")
+                raise self.launch.why_ended()
         self._show_progress()
 
     def _show_progress(self) -> None:
         if self._bars.is_on:
-            source, inbox = self.source, self.inbox
-            total = source.position if source.is_exhausted else source.total
-            self._bars.update(self.recipe.new.name, inbox.settled, inbox.failed, total)
-
-    def _item_block(self, index: int) -> Any:
-        found = self.venue.store.read(blocks.blocks, self._node, Role.ITEMS, index, index + 1)
-        return found[0] if found else None
-
-    def _free(self) -> None:
-        spans, self._unfreed, self._unfreed_pieces = list(self._unfreed), IndexSet(), 0
-        if spans:
-            event = self._release if self._lazy else self._drop_items
-            self.launch.tell(functools.partial(event, spans), urgent=self._window.has_large_values)
-
-    def _release(self, spans: list[Span], run: ActiveRun) -> None:
-        for span in spans:
-            run.tracker.release(run.only_node, span)
-
-    def _drop_items(self, spans: list[Span], run: ActiveRun) -> None:
-        for span in spans:
-            self._used_up.add(*span)
-            run.tracker.drop_items(run.only_node, span, self._used_up.around(span[0]))
+            self.source.show_progress(self._bars, self.name, self.inbox.settled, self.inbox.failed)

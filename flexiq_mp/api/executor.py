@@ -21,6 +21,7 @@ from flexiq_mp.options import (
     TaskOptions,
     Throttle,
     check_callable,
+    check_integer,
     check_name,
     check_optional_integer,
 )
@@ -92,9 +93,11 @@ class Executor(Front, concurrent.futures.Executor):
         buffersize: int | None = None,
     ) -> Iterator[T]:
         """As in `concurrent.futures`. Batches size themselves, so `chunksize` is only checked."""
-        from flexiq_mp.api.executor_map import executor_map
-
-        return executor_map(self._venues[0], fn, iterables, timeout, chunksize, buffersize)
+        check_integer("chunksize", chunksize, 1)
+        if buffersize is not None:  # Python 3.14's lazy form, which is made of futures.
+            lazily: Any = super().map
+            return lazily(fn, *iterables, timeout=timeout, buffersize=buffersize)  # type: ignore[no-any-return]
+        return (self._closer.futures or self._start_futures()).map(fn, iterables, timeout)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         try:
@@ -115,7 +118,9 @@ class Executor(Front, concurrent.futures.Executor):
 
         with self._lock:
             self._host.check()
-            self._closer.futures = self._closer.futures or Futures(self._venues[0])
+            if self._closer.futures is None:
+                initializer = self._venues[0].setting.initializer
+                self._closer.futures = Futures(Venue(Store(), self._host, initializer))
             return self._closer.futures
 
     def _venue_for(self, run_id: str | None) -> Venue:
@@ -151,7 +156,7 @@ class Executor(Front, concurrent.futures.Executor):
                 )
             enter()
 
-        launch.coordinator = coordinator  # From here on, only its thread may end the launch.
+        self._host.expect(launch)  # From here on, only its thread may end the launch.
         coordinator.call(admit)
 
 
@@ -164,6 +169,7 @@ class _Closer:
         self._venues = venues
 
     def close(self, *, wait: bool, interrupt: bool = False, cancel_futures: bool = False) -> None:
+        self._host.is_closed = True
         if self.futures:
             self.futures.close(cancel=cancel_futures or interrupt)
         self._host.close(interrupt=interrupt, wait=wait)

@@ -58,12 +58,23 @@ class Front:
         return self._submit(venue, recipe, None, on_change)
 
     def submit_csv(
-        self, fn: Callable[[Any], Any], source: StorePath, target: StorePath, **options: Any
+        self,
+        fn: Callable[[Any], Any],
+        source: StorePath,
+        target: StorePath,
+        *,
+        partition_key: str | int | None = None,
+        run_id: str | None = None,
+        on_change: OnChange = "error",
+        **options: Any,
     ) -> Run:
         """`map_csv` as one request, whose files the run's owner reads and writes."""
         from flexiq_mp.api.csv_run import submit_csv
 
-        return submit_csv(self._venue_for(options.get("run_id")), fn, source, target, options)
+        check_on_change(on_change)
+        venue = self._venue_for(run_id)
+        recipe = Recipe(venue.setting, run_id, partition_key)
+        return submit_csv(venue, recipe, fn, source, target, on_change, options)
 
     def run(self, run_id: str) -> Run:
         for venue in self._venues_to_search():

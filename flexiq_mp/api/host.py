@@ -12,12 +12,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from flexiq_mp import system
+from flexiq_mp.api.errands import Errands
 from flexiq_mp.channel.messages import Context, Limits, LogSettings
 from flexiq_mp.coordinator.active import ActiveRun
 from flexiq_mp.coordinator.handle import RunHandle
 from flexiq_mp.coordinator.loop import Coordinator
 from flexiq_mp.display import output
-from flexiq_mp.errors import ExecutorClosedError, OptionError
+from flexiq_mp.errors import ExecutorClosedError, NotRunError, OptionError
 from flexiq_mp.options import DEFAULT_QUEUE, Throttle
 from flexiq_mp.pool.local import LocalPool
 from flexiq_mp.pool.protocol import Pool
@@ -49,6 +50,12 @@ class Launch(RunHandle):
             if not self.coordinator.is_current_thread:
                 self.wait(_STOP_SECONDS)
 
+    def why_ended(self, otherwise: BaseException | None = None) -> BaseException:
+        """For a reader that was still waiting for outcomes."""
+        if self.fatal:
+            return self.scope.load_error(self.fatal)
+        return self.error or otherwise or NotRunError("the run was cancelled or interrupted")
+
     def end(self, error: BaseException | None = None) -> None:
         super().end(error)
         if self.after_end:
@@ -70,6 +77,7 @@ class Host:
         idle_seconds: float | None = None,
     ) -> None:
         self.is_closed = False
+        self.errands = Errands()
         self.coordinator = _coordinator(pool, throttles, limits, idle_seconds) if pool else None
         self.launches: weakref.WeakSet[Launch] = weakref.WeakSet()
 
@@ -92,16 +100,23 @@ class Host:
                 " the items run on the calling thread"
             )
 
-    def start(self, launch: Launch) -> None:
+    def expect(self, launch: Launch) -> None:
+        """From now on it can be stopped, and a shutdown waits for it."""
         self.launches.add(launch)
-        if self.coordinator:
+        if self.coordinator and not launch.coordinator:
             launch.coordinator = self.coordinator
+            self.coordinator.expect(launch)
+
+    def start(self, launch: Launch) -> None:
+        self.expect(launch)
+        if self.coordinator:
             self.coordinator.start(launch)
             return
         from flexiq_mp.pool.inline import InlinePool
 
         launch.coordinator = _coordinator(InlinePool(), NO_THROTTLE, Limits(), None)
         try:
+            launch.coordinator.expect(launch)
             launch.coordinator.start(launch)
         finally:
             launch.coordinator.close(interrupt=False)
@@ -163,4 +178,9 @@ def _stop_everything() -> None:
     output.catch_up(_STOP_SECONDS)
 
 
-os.register_at_fork(after_in_child=_coordinators.clear)
+def _disown_everything() -> None:
+    while _coordinators:
+        _coordinators.pop().disown()
+
+
+os.register_at_fork(after_in_child=_disown_everything)

@@ -76,6 +76,10 @@ class Inbox:
         self._ready.appendleft(self.refuse(at, broken[at]))
         return Results(piece.start, values[: at - piece.start])
 
+    def forget(self) -> None:
+        """Hold no reference to a delivered result."""
+        self._unpack = Unpacker(self._launch.scope)
+
     def refuse(self, at: int, error: BaseException) -> DeadLetter:
         """Record that the caller cannot use a result after all."""
         record = self._launch.scope.pack_error(error)

@@ -9,11 +9,11 @@ from typing import Any, TypeVar, Unpack
 
 from flexiq_mp.api.call import Call
 from flexiq_mp.api.call_options import CallKeywords, CallOptions
+from flexiq_mp.api.inbox import Results
 from flexiq_mp.api.recipe import Recipe
 from flexiq_mp.api.run import Run, raise_failure, run_of
 from flexiq_mp.api.sources import source_of
 from flexiq_mp.records import NodeKind
-from flexiq_mp.status import Failure, RunState
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -42,7 +42,7 @@ def imap(
 ) -> Generator[R, None, None]:
     """Like `map`, but lazy and in bounded memory. Closing the iterator stops the work."""
     chosen = CallOptions(options)
-    return stream(_call(fn, items, NodeKind.MAP, chosen, lazy=True), chosen, ordered=ordered)
+    return stream(*_call(fn, items, NodeKind.MAP, chosen, lazy=True), chosen, ordered=ordered)
 
 
 def last_run() -> Run | None:
@@ -57,80 +57,84 @@ def _call(
     options: CallOptions,
     *,
     lazy: bool,
-) -> Call:
+) -> tuple[Call, Recipe]:
     venue = options.venue()
     recipe = Recipe(venue.setting, options.run_id).for_map(fn, options.task, kind)
-    return Call(venue, recipe, source_of(recipe, items, options.total), options.bars, lazy=lazy)
+    source = source_of(recipe, items, options.total)
+    launch = venue.launch_for(recipe, held=True)
+    return Call(venue, launch, recipe.new.name, source, options.bars, lazy=lazy), recipe
 
 
 def _collect(
     fn: Callable[..., Any], items: Iterable[Any], kind: NodeKind, options: CallOptions
 ) -> list[Any]:
-    call = _call(fn, items, kind, options, lazy=False)
+    call, recipe = _call(fn, items, kind, options, lazy=False)
     results: list[Any] = []
     try:
-        call.open(options.on_change)
+        call.open(recipe, options.on_change)
         call.start(failures_first=options.raises)
         for piece in call.pieces():
-            if not isinstance(piece, Failure):
+            if isinstance(piece, Results):
                 results += piece.values
                 call.delivered(piece.start, len(piece.values))
             elif options.raises:
-                raise_failure(piece)
+                raise_failure(call.failure(piece))
             else:
-                call.delivered(len(results), 1, failed=True)
-                results.append(piece)
-        finish(call, options)
+                results.append(call.failure(piece))
+                call.delivered(piece.at, 1, failed=True)
+        finish(call, recipe, options)
     except BaseException as error:
-        abort(call, options, error)
+        abort(call, recipe, options, error)
         raise
     return results
 
 
-def stream(call: Call, options: CallOptions, *, ordered: bool) -> Generator[Any, None, None]:
+def stream(
+    call: Call, recipe: Recipe, options: CallOptions, *, ordered: bool
+) -> Generator[Any, None, None]:
     try:
         call.launch.lazy_reader = threading.get_ident()
-        call.open(options.on_change)
+        call.open(recipe, options.on_change)
         call.start(ordered=ordered, failures_first=options.raises and not ordered)
         for piece in call.pieces():
-            if not isinstance(piece, Failure):
+            if isinstance(piece, Results):
                 values = iter(piece.values)
                 try:
                     yield from values
                 finally:
                     call.delivered(piece.start, len(piece.values) - length_hint(values))
             elif options.raises:
-                raise_failure(piece)
+                raise_failure(call.failure(piece))
             else:
-                call.delivered(piece.index or 0, 1, failed=True)
-                yield piece
-        finish(call, options)
+                failure = call.failure(piece)
+                call.delivered(piece.at, 1, failed=True)
+                yield failure
+        finish(call, recipe, options)
     except BaseException as error:
-        abort(call, options, error)
+        abort(call, recipe, options, error)
         raise
 
 
-def finish(call: Call, options: CallOptions, summary: dict[str, Any] | None = None) -> None:
+def finish(
+    call: Call, recipe: Recipe, options: CallOptions, summary: dict[str, Any] | None = None
+) -> None:
     call.finish(summary, keep=bool(call.inbox.failed))
     if call.inbox.failed:
-        _remember(call)
+        _remember(call, recipe)
     options.close_store()
 
 
-def abort(call: Call, options: CallOptions, error: BaseException) -> None:
-    has_failed = isinstance(error, Exception)
-    has_failed_item = call.is_started and call.inbox.failed
-    cause = error if has_failed and not has_failed_item else None
-    call.abort(RunState.FAILED if has_failed else RunState.INTERRUPTED, cause)
+def abort(call: Call, recipe: Recipe, options: CallOptions, error: BaseException) -> None:
+    call.abort(error)
     if call.is_started and not isinstance(error, GeneratorExit):
-        _remember(call)
+        _remember(call, recipe)
     elif call.launch.claim.run:
         call.venue.discard(call.launch.claim.run)
     options.close_store()
 
 
-def _remember(call: Call) -> None:
+def _remember(call: Call, recipe: Recipe) -> None:
     global _last_run
-    run = run_of(call.venue, call.launch.claim.run, call.recipe.new.id, call.recipe.new.kind)
+    run = run_of(call.venue, call.launch.claim.run, recipe.new.id, recipe.new.kind)
     _last_run = run._attach(call.launch, call.source)
     run._dispose_when_dropped()

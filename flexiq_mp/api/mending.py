@@ -23,9 +23,7 @@ def mend(
     record: RunRecord,
     fn: Callable[..., Any] | None,
     step: str | None,
-    wrapped: Callable[[Any], Any] | None = None,
 ) -> None:
-    """`wrapped` is what workers call in place of `fn`."""
     if fn is None and step is None:
         return
     node = _choose(record, step)
@@ -33,7 +31,7 @@ def mend(
         return
     check_callable("fn", fn)
     store, scope, name = venue.store, launch.scope, node.plan.name
-    task: Any = wrapped or fn
+    task: Any = fn
     if not node.plan.kind.has_children:
         _, args, kwargs = scope.load(store.read(queries.code, record.key, "function", name)[name])
         task = fn, args, kwargs

@@ -16,7 +16,9 @@ from flexiq_mp.payload.scope import Scope
 from flexiq_mp.records import Fingerprint, NewRun, NodeKind, NodePlan, RunKind
 
 # Sections of a run's fingerprint. The first two are followed by a step's name.
-CODE, ARGUMENTS, INITIALIZER, ITEM_CODE = "code:", "arguments:", "initializer", "item code:"
+CODE, ARGUMENTS, INITIALIZER = "code:", "arguments:", "initializer"
+# Sections that start with INPUT come with the items. No result outlives a change of INPUT_FORM.
+INPUT, INPUT_FORM = "input:", "input:form"
 
 
 def digest(value: object, label: str) -> dict[str, str]:
@@ -75,22 +77,20 @@ class Recipe:
         fn: Callable[..., Any],
         options: TaskOptions,
         kind: NodeKind = NodeKind.MAP,
-        *,
-        wrapped: Callable[[Any], Any] | None = None,
-        form: Mapping[str, Any] | None = None,
+        csv: Mapping[str, Any] | None = None,
     ) -> Recipe:
-        """`wrapped` is what workers call in place of `fn`, and `form` what else decides results."""
+        """`csv` has the options of a CSV job that decide its results."""
         check_callable("fn", fn)
-        name, task = name_of(fn), wrapped or fn
+        name = name_of(fn)
         is_needed = self.setting.is_durable or not self.setting.is_inline
-        self._functions[name] = self.scope.dump(task) if is_needed else Parcel(b"")
+        self._functions[name] = self.scope.dump(fn) if is_needed else Parcel(b"")
         if self.setting.is_inline:
-            self.live_functions[name] = task
+            self.live_functions[name] = fn
         if self.setting.is_durable:
             self._fingerprint[CODE] = digest(fn, "the function")
-            decisive = {"seed": options.seed, "map or starmap": str(kind), **(form or {})}
-            self._fingerprint[ARGUMENTS] = _spelled_out(decisive)
-        run_kind = RunKind.CSV if wrapped else RunKind.MAP
+            decisive = {"seed": options.seed, "map or starmap": str(kind), **(csv or {})}
+            self._fingerprint[ARGUMENTS] = spelled_out(decisive)
+        run_kind = RunKind.MAP if csv is None else RunKind.CSV
         return self._finish(run_kind, name, [NodePlan(name, kind, options)])
 
     def for_workflow(self, workflow: Any) -> Recipe:
@@ -107,7 +107,7 @@ class Recipe:
             if self.setting.is_durable:
                 self._fingerprint[CODE + name] = digest(fn, "the function")
                 place = [str(plan.kind), sorted(plan.after), plan.condition]
-                self._fingerprint[ARGUMENTS + name] = _spelled_out(
+                self._fingerprint[ARGUMENTS + name] = spelled_out(
                     {"seed": plan.options.seed, "its place in the graph": place}
                 ) | digest((args, sorted(kwargs.items())), "its arguments")
         plans = [step.plan for step in workflow.steps.values()]
@@ -128,7 +128,7 @@ class Recipe:
         return self
 
 
-def _spelled_out(values: Mapping[str, object]) -> dict[str, str]:
+def spelled_out(values: Mapping[str, object]) -> dict[str, str]:
     return {name: repr(value) for name, value in values.items()}
 
 
@@ -144,4 +144,4 @@ def item_code(scope: Scope, seen: set[str]) -> Fingerprint:
     """The user's classes and functions that turned up among the items, and are not yet `seen`."""
     fresh = {name: code for name, code in list(scope.user_code.items()) if name not in seen}
     seen.update(fresh)
-    return {ITEM_CODE + name: digest(code, name) for name, code in fresh.items()}
+    return {INPUT + name: digest(code, name) for name, code in fresh.items()}

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from flexiq_mp.api.recipe import ARGUMENTS, CODE, ITEM_CODE, Recipe
+from flexiq_mp.api.recipe import ARGUMENTS, CODE, INPUT, INPUT_FORM
 from flexiq_mp.api.sources import Source
 from flexiq_mp.display.text import counted, say
 from flexiq_mp.errors import RunMismatchError
-from flexiq_mp.parcels import Block
+from flexiq_mp.parcels import Block, Parcel
 from flexiq_mp.payload.fingerprint import describe_changes, differing
 from flexiq_mp.payload.scope import Scope
-from flexiq_mp.records import Feed, Fingerprint, NodeKind, Role
+from flexiq_mp.records import Feed, Fingerprint, NewRun, NodeKind, RunKind
 from flexiq_mp.scheduling.ranges import IndexSet
 from flexiq_mp.store import blocks, queries, runs
 from flexiq_mp.store.claims import Claim
@@ -20,32 +20,45 @@ from flexiq_mp.store.transaction import Transaction
 
 
 class Resumption:
-    """With `on_change="error"`, nothing is written until all has been compared."""
+    """With `on_change="error"`, nothing is written until all has been compared.
 
-    def __init__(self, claim: Claim, recipe: Recipe, on_change: str) -> None:
-        self._store, self._run = claim.store, claim.run
-        self._recipe = recipe
-        self._new = recipe.new
+    `new` is None where the run's own code goes on, and only its input is read again.
+    """
+
+    def __init__(self, claim: Claim, scope: Scope, new: NewRun | None, on_change: str) -> None:
+        self._claim, self._store, self._run = claim, claim.store, claim.run
+        self._scope = scope
+        self._new = new
         self._on_change = on_change
         self._stored = self._store.read(queries.outline, self._run)
         self._old_fingerprint = self._store.read(queries.fingerprint, self._run)
+        self._input_fingerprint = {
+            name: parts for name, parts in self._old_fingerprint.items() if name.startswith(INPUT)
+        }
+        self._definitions: dict[str, Parcel] = {}
+        self._lines: dict[int, int] = {}
         self._has_changed = False
 
     def fits(self) -> bool:
         """False if the stored run is of another kind, and may be thrown away."""
-        if self._stored.kind is not self._new.kind:
+        if self._new and self._stored.kind is not self._new.kind:
             self._changed(f"it is a {self._stored.kind} run, and this is a {self._new.kind} run")
         return not self._has_changed
 
     def square(self, source: Source | None) -> None:
-        old = {k: v for k, v in self._old_fingerprint.items() if not k.startswith(ITEM_CODE)}
-        self._compare(old, self._new.fingerprint)
-        if source and self._starts_afresh:
-            self._store.write(runs.reopen_input, self._run, 0, keep_outcomes=False)
-        elif source:
+        if self._new:
+            old = {k: v for k, v in self._old_fingerprint.items() if not k.startswith(INPUT)}
+            self._compare(old, self._new.fingerprint)
+        if source:
+            source.is_compared = True
             self._compare_items(source)
-        self._store.write(self._revise, source)
-        self._say_what_is_reused()
+        self._claim.write(self._revise, source)
+        if self._starts_afresh:
+            say(f"run {self._stored.id!r} has changed, and starts afresh")
+        elif source or self._stored.kind is RunKind.WORKFLOW:
+            nodes = self._store.read(queries.outline, self._run).nodes
+            reused = counted(sum(node.progress.completed for node in nodes), "finished result")
+            say(f"run {self._stored.id!r}: reusing {reused}")
 
     @property
     def _starts_afresh(self) -> bool:
@@ -78,51 +91,62 @@ class Resumption:
         node = self._stored.nodes[0]
         while source.position < node.progress.total and not self._starts_afresh:
             at = source.position
-            (old,) = self._store.read(blocks.blocks, node.key, Role.ITEMS, at, at + 1)
+            old = self._store.read(blocks.item_block, node.key, at)
+            assert old
             feed = source.take(old.stop - at)
             self._absorb(feed)
             if source.position < old.stop:
                 self._changed(
                     f"it had {counted(node.progress.total, 'item')}, not {source.position:,}"
                 )
-            changed = _changed_items(self._recipe.scope, old, feed.blocks)
+            changed = _changed_items(self._scope, old, feed.blocks)
             if changed:
                 self._changed(f"{source.place_of(changed[0], feed)} changed")
             if feed.blocks and (changed or source.position < old.stop):
                 spans = list(IndexSet((index, index + 1) for index in changed))
-                self._store.write(runs.replace_items, self._run, feed, spans)
+                # The fingerprint changes last, so that a kill before then hides no change.
+                self._claim.write(runs.replace_items, feed._replace(fingerprint={}), spans)
             if source.position < old.stop:
                 return
         if node.progress.sealed and not self._starts_afresh and source.has_more():
             self._changed(f"it had {counted(node.progress.total, 'item')}, and now there are more")
 
     def _absorb(self, feed: Feed) -> None:
-        """Take in the code that came with the items."""
+        """Take in what came with the items."""
         old = {k: v for k, v in self._old_fingerprint.items() if k in feed.fingerprint}
         self._compare(old, {section: feed.fingerprint[section] for section in old})
-        self._new = self._new._replace(
-            definitions={**self._new.definitions, **feed.definitions},
-            fingerprint={**self._new.fingerprint, **feed.fingerprint},
-        )
+        if old.get(INPUT_FORM) != feed.fingerprint.get(INPUT_FORM):
+            self._on_change = "restart"
+        self._definitions |= feed.definitions
+        self._input_fingerprint |= feed.fingerprint
+        if feed.blocks and feed.first_line:
+            self._lines[feed.blocks[0].start] = feed.first_line
 
-    def _revise(self, tx: Transaction, source: Source | None) -> None:
+    def _revise(self, tx: Transaction, run: int, source: Source | None) -> None:
         if source and self._has_changed:
-            keep = not self._starts_afresh
-            runs.reopen_input(tx, self._run, source.position, keep_outcomes=keep)
-        runs.revise(tx, self._run, self._new, () if source else self._outdated_steps())
-        runs.note_owner(tx, self._run, served=False)
+            runs.reopen_input(tx, run, source.position, keep_outcomes=not self._starts_afresh)
+        elif self._starts_afresh and self._stored.kind is RunKind.CSV:
+            runs.reopen_input(tx, run, 0, keep_outcomes=False)
+        fingerprint = self._old_fingerprint
+        if new := self._new:
+            runs.revise(
+                tx, run, new, self._outdated_steps(new) if new.kind is RunKind.WORKFLOW else ()
+            )
+            runs.note_owner(tx, run, served=False)
+            fingerprint = dict(new.fingerprint)
+        runs.mend(tx, run, {}, self._definitions, fingerprint | self._input_fingerprint)
+        runs.renumber_lines(tx, run, self._lines)
 
-    def _outdated_steps(self) -> set[str]:
+    def _outdated_steps(self, new: NewRun) -> set[str]:
         stored = {node.plan.name: node for node in self._stored.nodes}
         if self._starts_afresh:
             return set(stored)
         outdated = {
             name
             for name in stored
-            if self._old_fingerprint[ARGUMENTS + name]
-            != self._new.fingerprint.get(ARGUMENTS + name)
+            if self._old_fingerprint[ARGUMENTS + name] != new.fingerprint.get(ARGUMENTS + name)
         }
-        for plan in self._new.nodes:
+        for plan in new.nodes:
             # A producer cuts its result for the fan-outs, and the caps, that it ran with.
             if plan.kind is NodeKind.FAN_OUT and (producer := stored.get(plan.after[0])):
                 is_same = plan.name in stored and stored[plan.name].plan == plan
@@ -130,14 +154,6 @@ class Resumption:
                 if not (is_same or is_cut):
                     outdated.add(producer.plan.name)
         return outdated
-
-    def _say_what_is_reused(self) -> None:
-        record = self._store.read(queries.outline, self._run)
-        if self._starts_afresh:
-            say(f"run {record.id!r} has changed, and starts afresh")
-        else:
-            reused = sum(node.progress.completed for node in record.nodes)
-            say(f"run {record.id!r}: reusing {counted(reused, 'finished result')}")
 
 
 def _changed_items(scope: Scope, old: Block, new: Sequence[Block]) -> list[int]:

@@ -18,12 +18,13 @@ from flexiq_mp.display.progress import REFRESH_SECONDS, Bars, ProgressOption
 from flexiq_mp.errors import FlexiqError, NotRunError
 from flexiq_mp.options import OnError, check_on_error, check_seconds
 from flexiq_mp.records import NodeRecord, RunKind, RunRecord
-from flexiq_mp.status import Failure, NodeState, RunState, RunStatus, ShownAsHtml, split_child_name
+from flexiq_mp.status import Failure, NodeState, RunState, RunStatus, split_child_name
 from flexiq_mp.store import blocks, queries, runs, snapshots
 from flexiq_mp.store.claims import Claim
 from flexiq_mp.worker.gather import FailureMaker, finder, gather
 
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.002, 0.05
+_ENDS = RunState.COMPLETED, RunState.FAILED, RunState.CANCELLED
 
 
 def raise_failure(failure: Failure) -> NoReturn:
@@ -32,7 +33,7 @@ def raise_failure(failure: Failure) -> NoReturn:
     else:
         short = reprlib.Repr()
         short.maxstring = short.maxother = 80
-        where = f"in {failure.name}, on the item {short.repr(failure.item)}"
+        where = f"in {failure.place or failure.name}, on the item {short.repr(failure.item)}"
     attempts = f", after {failure.attempts} attempts" if failure.attempts > 1 else ""
     failure.exception.add_note(f"flexiq-mp: raised {where}{attempts}")
     raise failure.exception
@@ -48,7 +49,7 @@ def run_of(venue: Venue, key: int, run_id: str, kind: str) -> Run:
     return Run(venue, key, run_id)
 
 
-class Run(ShownAsHtml):
+class Run:
     """Made by `submit_*`, `run`, `runs` and `last_run`."""
 
     def __init__(self, venue: Venue, key: int, run_id: str) -> None:
@@ -68,6 +69,11 @@ class Run(ShownAsHtml):
         except FlexiqError:
             return f"<Run {self.id!r}, no longer readable>"
 
+    def _repr_html_(self) -> str:
+        from flexiq_mp.api.report import html_of_run
+
+        return html_of_run(self)
+
     def status(self) -> RunStatus:
         return snapshots.status(self._store, self._key)
 
@@ -80,10 +86,10 @@ class Run(ShownAsHtml):
             for _ in self._ticks(timeout, REFRESH_SECONDS if bars.is_on else None):
                 _show(bars, self.status())
             status = self.status()
+            output.catch_up()
             _show(bars, status)
         finally:
             bars.close()
-        output.catch_up()
         return status
 
     def result(self, node: str | None = None, *, on_error: OnError = "raise") -> Any:
@@ -119,12 +125,11 @@ class Run(ShownAsHtml):
         for pause in _pauses():
             if (launch := self._venue.launches.get(self._key)) and not launch.has_ended:
                 launch.stop(RunState.CANCELLED)
-            if self.status().state in (RunState.COMPLETED, RunState.FAILED, RunState.CANCELLED):
-                return None
             claim = Claim(self._store)
             try:
                 if claim.try_take(self._key):
-                    self._venue.track_offline(claim, stop=RunState.CANCELLED)
+                    if self._outline().state not in _ENDS:
+                        self._venue.track_offline(claim, stop=RunState.CANCELLED)
                     return
             finally:
                 claim.release()
@@ -149,26 +154,27 @@ class Run(ShownAsHtml):
             record = self._outline()
             if host := self._venue.host:
                 host.check(has_timeout=any(n.plan.options.task_timeout for n in record.nodes))
-            self._restart(launch, record, fn, node)
+            self._check_input(record)
+            mending.mend(self._venue, launch, record, fn, node)
+            launch.claim.write(runs.note_owner)
+            launch.context = current_context(record.settings)
+            self._launch = launch
+            self._start(launch)
         except BaseException:
             launch.stop(RunState.INTERRUPTED)
             raise
         return self
 
-    def _restart(
-        self, launch: Launch, record: RunRecord, fn: Callable[..., Any] | None, node: str | None
-    ) -> None:
-        if record.kind is RunKind.MAP and not record.nodes[0].progress.sealed:
+    def _check_input(self, record: RunRecord) -> None:
+        if record.nodes[0].plan.kind.has_children and not record.nodes[0].progress.sealed:
             if self._source is None:
                 raise NotRunError(
                     f"run {self.id!r} cannot go on from here, because its input was never read to"
                     f" the end: run the script again, with run_id={self.id!r}"
                 )
             self._drain(record)
-        mending.mend(self._venue, launch, record, fn, node)
-        self._store.write(runs.note_owner, self._key)
-        launch.context = current_context(record.settings)
-        self._launch = launch
+
+    def _start(self, launch: Launch) -> None:
         self._venue.start(launch)
 
     def _store_rest_of_input(self) -> None:
@@ -211,9 +217,8 @@ class Run(ShownAsHtml):
 
     def _has_ended(self) -> bool:
         state, is_served = self._store.read(queries.run_columns, self._key, "state, served")
-        if is_served:  # Another worker will take over from one that has gone.
-            return RunState(state).is_final and state != RunState.INTERRUPTED
-        return RunState(state).is_final or not self._store.owners.is_owned(self._key)
+        # A worker will take a served run over from one that has gone.
+        return (state in _ENDS or not is_served) and not self._store.owners.is_owned(self._key)
 
     def _outline(self) -> RunRecord:
         return self._store.read(queries.outline, self._key)

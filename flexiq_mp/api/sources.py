@@ -11,10 +11,15 @@ from queue import SimpleQueue
 from typing import Any
 
 from flexiq_mp.api.recipe import Recipe, item_code
+from flexiq_mp.display.progress import Bars
 from flexiq_mp.errors import FlexiqError, OptionError, SerializationError
-from flexiq_mp.parcels import Block
-from flexiq_mp.payload.scope import SCALARS
+from flexiq_mp.parcels import Block, DeadLetter
+from flexiq_mp.payload.scope import SCALARS, Scope
 from flexiq_mp.records import Feed
+from flexiq_mp.status import Failure
+from flexiq_mp.store import blocks as stored
+from flexiq_mp.store.database import Store
+from flexiq_mp.worker.gather import FailureMaker
 
 _MOST_ITEMS = 65_536
 _MOST_BYTES = 1 << 20
@@ -28,11 +33,12 @@ class Source:
     total: int | None = None
     is_quick = True  # False while reading keeps the caller waiting
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, scope: Scope, is_durable: bool) -> None:
         self.position = 0
         self.is_exhausted = False
-        self._scope = recipe.scope
-        self._fingerprinted: set[str] | None = set() if recipe.setting.is_durable else None
+        self.is_compared = False  # with the items of a stored run
+        self._scope = scope
+        self._fingerprinted: set[str] | None = set() if is_durable else None
 
     def read(self, most: int, give: Callable[[Feed], object]) -> None:
         """Give some items, at least one unless there are no more."""
@@ -66,6 +72,12 @@ class Source:
     def place_of(self, index: int, feed: Feed) -> str:
         return f"item {index:,}"
 
+    def failure_maker(self, store: Store, node: int, step: str) -> Callable[[DeadLetter], Failure]:
+        return FailureMaker(self._scope, step, lambda at: store.read(stored.item_block, node, at))
+
+    def show_progress(self, bars: Bars, name: str, settled: int, failed: int) -> None:
+        bars.update(name, settled, failed, self.position if self.is_exhausted else self.total)
+
     def close(self) -> None:
         """No more reading is urgent."""
 
@@ -80,7 +92,7 @@ class Source:
 
 class SequenceSource(Source):
     def __init__(self, recipe: Recipe, items: Sequence[Any]) -> None:
-        super().__init__(recipe)
+        super().__init__(recipe.scope, recipe.setting.is_durable)
         self.items = items
         self.total = len(items)
 
@@ -100,12 +112,17 @@ class SequenceSource(Source):
     def continue_at(self, position: int) -> None:
         self.position, self.is_exhausted = position, False
 
+    def failure_maker(self, store: Store, node: int, step: str) -> Callable[[DeadLetter], Failure]:
+        """With the caller's own item, even one that cannot be pickled."""
+        make = FailureMaker(self._scope, step, lambda _: None).with_item
+        return lambda letter: make(letter, self.items[letter.at])
+
 
 class IteratorSource(Source):
     """While the caller waits inside the iterator, a second thread gives what it has yielded."""
 
     def __init__(self, recipe: Recipe, items: Iterator[Any], total: int | None) -> None:
-        super().__init__(recipe)
+        super().__init__(recipe.scope, recipe.setting.is_durable)
         self.total = total
         self._items = items
         self._held: list[Any] = []

@@ -58,7 +58,7 @@ class Venue:
         from flexiq_mp.api.resume import Resumption
 
         launch.claim.take(key)
-        resumption = Resumption(launch.claim, recipe, on_change)
+        resumption = Resumption(launch.claim, recipe.scope, recipe.new, on_change)
         if not resumption.fits():
             launch.claim.delete_run()
             return False

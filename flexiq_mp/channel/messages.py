@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from flexiq_mp.parcels import Block, ErrorRecord, Fault, Outcomes, Parcel
 
@@ -68,6 +68,7 @@ class TaskSpec(NamedTuple):
     seed: int | None = None
     timeout: float | None = None
     part_limit: int | None = None
+    wrapper: Callable[[Any], Any] | None = None  # ours, and importable
 
 
 class Forget(NamedTuple):

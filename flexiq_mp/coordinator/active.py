@@ -81,5 +81,6 @@ class ActiveRun:
                 *(next(_keys), self.job.spec.key, plan.name, str(plan.kind)),
                 queries.code(tx, self.key, "function", plan.name)[plan.name],
                 *(plan.options.seed, plan.options.task_timeout, max(caps, default=None)),
+                self.handle.wrapper,
             )
         return self._tasks[node]

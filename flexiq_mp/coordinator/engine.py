@@ -9,6 +9,7 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 
 from flexiq_mp.coordinator.active import ActiveRun
 from flexiq_mp.coordinator.handle import News, RunHandle
@@ -23,6 +24,8 @@ from flexiq_mp.status import RunState
 from flexiq_mp.store import changes
 from flexiq_mp.store.database import Store
 from flexiq_mp.store.transaction import Transaction
+
+_STOP_PATIENCE_SECONDS = 0.4
 
 
 class Engine:
@@ -64,6 +67,21 @@ class Engine:
         run.tracker.stop(state, ErrorRecord(type(error).__name__, str(error)) if error else None)
         self._stirred[run] = None
 
+    def withdraw(self, handle: RunHandle, start: int, stop: int) -> list[Span]:
+        """Take those of a map's items out that no worker has, for good, and say which."""
+        if not (run := self.stir(handle)):
+            return []
+        spans = self.dispatcher.withdraw(run.request_for(run.only_node), start, stop)
+        for span in spans:
+            run.tracker.release(run.only_node, span)
+        return spans
+
+    def has_started(self, handle: RunHandle, index: int) -> bool:
+        run = self.runs.get(handle)
+        if run is None or index in run.only_node.settled:
+            return True
+        return any(batch.start <= index < batch.stop for batch in run.batches)
+
     def on_outcome(self, batch: Batch, outcome: Outcome) -> None:
         assignment = self._assignments[batch]
         run: ActiveRun
@@ -73,6 +91,7 @@ class Engine:
         self._measure(assignment, batch, outcome, ran)
         if outcome.fatal:
             run.tracker.fail_node(node, outcome.fatal)
+            run.handle.fatal = outcome.fatal
             self._close_node(run, node)
         if ran:
             self._record(run, node, assignment, batch, outcome)
@@ -121,7 +140,7 @@ class Engine:
         if outcome.results:
             tracker.add_results(node, outcome.results, stint)
         letters = [tracker.add_fault(node, fault, stint, now) for fault in outcome.faults]
-        if run.handle.held:
+        if run.handle.wants_news:
             sizer = assignment.request.sizer
             size = sizer.full_size(self.dispatcher.round_trip)
             run.news.append(
@@ -176,11 +195,16 @@ class Engine:
                 by_store[run.store][run.key] = made
         for store, by_run in by_store.items():
             try:
-                store.write(_apply_all, by_run)
+                store.write_unless(partial(self._is_given_up, store), partial(_apply_all, by_run))
             except StoreError as error:
                 for run in stirred:
                     if run.store is store and run.key in by_run:
                         self._cut_off(run, error)
+
+    def _is_given_up(self, store: Store) -> bool:
+        """Ctrl-C does not wait for another process's long transaction."""
+        asked = [handle.stop_asked_at for handle in self.runs if handle.claim.store is store]
+        return time.monotonic() > max(asked) + _STOP_PATIENCE_SECONDS
 
     def _cut_off(self, run: ActiveRun, error: StoreError) -> None:
         """The tracker is ahead of the store, so nobody may hear of it again."""
@@ -216,6 +240,6 @@ class Engine:
             run.handle.end(run.error)
 
 
-def _apply_all(tx: Transaction, by_run: dict[int, list[Change]]) -> None:
+def _apply_all(by_run: dict[int, list[Change]], tx: Transaction) -> None:
     for run, made in by_run.items():
         changes.apply(tx, run, made)

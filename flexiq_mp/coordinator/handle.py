@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from flexiq_mp.channel.messages import Context
-from flexiq_mp.parcels import Block, DeadLetter
+from flexiq_mp.parcels import Block, DeadLetter, ErrorRecord
 from flexiq_mp.store.claims import Claim
 
 if TYPE_CHECKING:
@@ -41,13 +42,16 @@ class RunHandle:
         self.claim = claim
         self.scope = scope
         self.output = output
-        self.held = held
+        self.held = self.wants_news = held
+        self.wrapper: Callable[[Any], Any] | None = None  # what workers put around the function
         self.context = Context()
         self.revive = False
         self.live_functions: Mapping[str, Any] = {}
         self.mail: SimpleQueue[Mail] = SimpleQueue()
         self.has_ended = False
+        self.stop_asked_at = math.inf
         self.error: BaseException | None = None  # what ended it, if not the run's own course
+        self.fatal: ErrorRecord | None = None  # why workers could not load a function
         # Not an Event: Ctrl-C inside its Python code can leave its lock held.
         self._waiters: list[SimpleQueue[Mail]] = [self.mail]
 
@@ -55,7 +59,7 @@ class RunHandle:
         self.mail.put(work)
 
     def end(self, error: BaseException | None = None) -> None:
-        self.claim.release()
+        self.claim.release_after_writes()
         self.error, self.has_ended = error, True
         for waiter in list(self._waiters):
             waiter.put(None)
@@ -73,6 +77,8 @@ class RunHandle:
 
     def work_until_ended(self) -> None:
         """Do the batches that an inline pool gives to this thread."""
-        while not self.has_ended:
-            if callable(work := self.mail.get()):
-                work()
+        news: list[Mail] = []
+        while (letter := self.mail.get()) is not None:
+            letter() if callable(letter) else news.append(letter)
+        for letter in (*news, None):
+            self.mail.put(letter)

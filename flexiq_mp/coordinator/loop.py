@@ -46,7 +46,8 @@ class Coordinator:
         self._pid = os.getpid()
         self._refusal: BaseException | None = None  # why no further run is accepted
         self._is_closing = self._has_exited = self._is_paused = False
-        self._promised: set[Reply | RunHandle] = set()  # posted, and not yet answered or adopted
+        self._expected: set[RunHandle] = set()
+        self._unanswered: set[Reply] = set()
         self._answers: list[tuple[Reply, tuple[Any, BaseException | None]]] = []
         self._timers: dict[str, Timer] = {}
         self._polled: set[RunHandle] = set()
@@ -77,16 +78,17 @@ class Coordinator:
         if self._refusal:
             raise self._refusal.with_traceback(None)
 
-    def start(self, handle: RunHandle) -> None:
-        """Take over a claimed run. What goes wrong from here on ends the handle."""
+    def expect(self, handle: RunHandle) -> None:
+        """Promise to `start` or `stop` this handle. Until then, the coordinator stays."""
+        self._expected.add(handle)
         self.check_usable()
+
+    def start(self, handle: RunHandle) -> None:
+        """Take over an expected, claimed run. What goes wrong from here on ends the handle."""
         if self.is_current_thread:
-            self.adopt(handle)
-            return
-        self._promised.add(handle)
-        self.reactor.post(lambda: self.adopt(handle))
-        if self._has_exited:
-            handle.end(self._refusal)
+            self._adopt(handle)
+        else:
+            self.reactor.post(lambda: self._adopt(handle))
 
     def tell(
         self, handle: RunHandle, event: Callable[[ActiveRun], object], urgent: bool = True
@@ -96,15 +98,8 @@ class Coordinator:
 
     def stop(self, handle: RunHandle, state: RunState, error: BaseException | None = None) -> None:
         """End the handle, whether or not its run has been started."""
-
-        def stop() -> None:
-            if run := self.engine.runs.get(handle):
-                self.engine.stop(run, state, error)
-            elif not handle.has_ended:
-                self._promised.discard(handle)
-                handle.end()
-
-        self.reactor.post(stop)
+        handle.stop_asked_at = time.monotonic()
+        self.reactor.post(lambda: self._stop(handle, state, error))
         if not self.is_running and not handle.has_ended:
             handle.end(self._refusal)
 
@@ -118,7 +113,7 @@ class Coordinator:
             except Exception as error:
                 self._answers.append((reply, (None, error)))
 
-        self._promised.add(reply)
+        self._unanswered.add(reply)
         self.reactor.post(answer)
         if not self.is_running:
             self.check_usable()
@@ -138,11 +133,18 @@ class Coordinator:
         def close() -> None:
             self._refusal = self._refusal or ExecutorClosedError("the executor has been shut down")
             self._is_closing = True
-            for run in self.engine.runs.values() if interrupt else ():
-                self.engine.stop(run, RunState.INTERRUPTED)
+            if interrupt:
+                self._interrupt_all(None)
 
         if self._pid == os.getpid():
+            for handle in list(self.engine.runs) if interrupt else ():
+                handle.stop_asked_at = time.monotonic()
             self.reactor.post(close)
+
+    def disown(self) -> None:
+        """In a forked child, where the thread is gone and nobody must wait for it."""
+        for handle in [*self.engine.runs, *self._expected]:
+            handle.end(ExecutorClosedError("a forked child cannot follow its parent's runs"))
 
     def join(self, timeout: float | None = None) -> None:
         if not self.is_current_thread:
@@ -150,16 +152,29 @@ class Coordinator:
 
     # On the coordinator's thread.
 
-    def adopt(self, handle: RunHandle) -> None:
-        self._promised.discard(handle)
+    def _adopt(self, handle: RunHandle) -> None:
+        if handle.has_ended:
+            return
+        if idle := self._timers.pop("idle", None):
+            idle.cancel()
         try:
-            self.check_usable()
             self.engine.adopt(handle)
         except FlexiqError as error:
             handle.end(error)
-            return
-        if handle.claim.store.is_durable:
+        self._expected.discard(handle)
+        if handle.claim.store.is_durable and not handle.has_ended:
             self._polled.add(handle)
+
+    def _stop(self, handle: RunHandle, state: RunState, error: BaseException | None) -> None:
+        self._expected.discard(handle)
+        if run := self.engine.runs.get(handle):
+            self.engine.stop(run, state, error)
+        elif not handle.has_ended:
+            handle.end(error)
+
+    def _interrupt_all(self, error: BaseException | None) -> None:
+        for handle in [*self.engine.runs, *self._expected]:
+            self._stop(handle, RunState.INTERRUPTED, error)
 
     def on_outcome(self, batch: Batch, outcome: Outcome) -> None:
         self.engine.on_outcome(batch, outcome)
@@ -170,12 +185,11 @@ class Coordinator:
     def on_lost(self, error: Exception) -> None:
         self._refusal = error
         self.engine.abandon_batches()
-        for run in self.engine.runs.values():
-            self.engine.stop(run, RunState.INTERRUPTED, error)
+        self._interrupt_all(error)
 
     def _main(self) -> None:
         try:
-            while self.engine.runs or not self._is_closing:
+            while self.engine.runs or self._expected or not self._is_closing:
                 self._turn()
         except BaseException as error:
             self._refusal = FlexiqError(f"the coordinator failed: {error!r}")
@@ -193,7 +207,7 @@ class Coordinator:
         self.engine.turn(dispatch=not self._is_paused)
         while self._answers:
             reply, answer = self._answers.pop()
-            self._promised.discard(reply)
+            self._unanswered.discard(reply)
             reply.put(answer)
         self._set_timers()
 
@@ -207,9 +221,8 @@ class Coordinator:
             self._keep_timer("retry", due - time.time(), _wake)
         if not engine.runs:
             self._polled.clear()
-            if self._idle_seconds is not None:
-                self._idle_since = time.monotonic()
-                self._keep_timer("idle", self._idle_seconds, self._rest_if_idle)
+            if self._idle_seconds is not None and "idle" not in self._timers:
+                self._keep_timer("idle", self._idle_seconds, self.engine.pool.rest)
         elif self._polled:
             self._keep_timer("cancel", _CANCEL_POLL_SECONDS, self._poll_for_cancels)
 
@@ -221,15 +234,6 @@ class Coordinator:
                 return
             timer.cancel()
         self._timers[name] = self.reactor.call_later(seconds, callback)
-
-    def _rest_if_idle(self) -> None:
-        assert self._idle_seconds is not None
-        if self.engine.runs:
-            return
-        if (left := self._idle_since + self._idle_seconds - time.monotonic()) > 0:
-            self._keep_timer("idle", left, self._rest_if_idle)
-        else:
-            self.engine.pool.rest()
 
     def _poll_for_cancels(self) -> None:
         self._polled &= self.engine.runs.keys()
@@ -245,12 +249,11 @@ class Coordinator:
                 self.engine.stop(self.engine.runs[handle], RunState.CANCELLED)
 
     def _exit(self) -> None:
-        self._has_exited = True  # Set first: whoever promises later will see it.
-        for waiting in [*self.engine.runs, *self._promised]:
-            if isinstance(waiting, RunHandle):
-                waiting.end(self._refusal)
-            else:
-                waiting.put((None, self._refusal))
+        self._has_exited = True  # Set first: whoever comes later will see it.
+        for handle in [*self.engine.runs, *self._expected]:
+            handle.end(self._refusal)
+        for reply in list(self._unanswered):
+            reply.put((None, self._refusal))
         self.engine.runs.clear()
         self.reactor.close()
 

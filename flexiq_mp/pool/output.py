@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import codecs
 import os
+import time
 from collections.abc import Callable
 
 from flexiq_mp.pool.reactor import Reactor
 
 _READ_SIZE = 1 << 16
 _LONGEST_LINE = 1 << 20
+_SMALLEST_PIPE = 16_000
 _TAIL = 4_000
 
 
 class OutputPipe:
     def __init__(self, reactor: Reactor, descriptor: int, emit: Callable[[str], None]) -> None:
         self.tail = ""
+        self.full_at = 0.0
         self._reactor = reactor
         self._descriptor = descriptor
         self._emit = emit
@@ -41,6 +44,8 @@ class OutputPipe:
             data = os.read(self._descriptor, _READ_SIZE)
         except BlockingIOError:
             return
+        if len(data) >= _SMALLEST_PIPE:
+            self.full_at = time.monotonic()
         if not data:
             self._is_at_end = True
             self.pause(True)

@@ -84,6 +84,11 @@ class WorkerProcess:
     def last_words(self) -> str:
         return self._pipes[1].tail
 
+    @property
+    def held_up_at(self) -> float:
+        """When it last may have had to wait for us to read its output."""
+        return max(pipe.full_at for pipe in self._pipes)
+
     def ask_to_leave(self) -> None:
         """Let an idle worker exit in the ordinary way, flushing its files."""
         with contextlib.suppress(OSError):
@@ -182,7 +187,8 @@ class WorkerProcess:
 
 
 def _command(arguments: tuple[object, ...]) -> list[str]:
-    flags = ["-O"] * sys.flags.optimize + ["-B"] * sys.dont_write_bytecode
+    flags = ["-u"]  # for C's stdio, whose buffer would be lost with a killed worker
+    flags += ["-O"] * sys.flags.optimize + ["-B"] * sys.dont_write_bytecode
     flags += ["-X", "utf8"] * sys.flags.utf8_mode
     path = [entry for entry in sys.path if isinstance(entry, str)]
     return [sys.executable, *flags, "-c", _BOOT.format(arguments=arguments), *path, _PACKAGE_PARENT]

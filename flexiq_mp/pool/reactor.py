@@ -30,7 +30,6 @@ class Reactor:
     """Only `post` may be called from another thread."""
 
     def __init__(self) -> None:
-        self.overslept_at = 0.0  # when the process last came back from being suspended
         self._selector = selectors.DefaultSelector()
         self._timers: list[tuple[float, int, Timer]] = []
         self._sweep_at = _TOO_MANY_CANCELLED
@@ -88,8 +87,6 @@ class Reactor:
             timer = heapq.heappop(self._timers)[2]
             if callback := timer.callback:
                 timer.callback = None
-                if now - timer.due > 1:
-                    self.overslept_at = now
                 callback()
 
     def close(self) -> None:

@@ -21,6 +21,7 @@ _LEAVE_GRACE_SECONDS = 2.0
 _RECHECK_SECONDS = 0.02
 # Deaths outside any item end in an error. A SIGKILL comes from outside, so it counts for less.
 _MAX_STRIKES, _STRIKES_PER_OWN_DEATH = 10, 5
+_BATCH_WORK = {cell.DECODING: "unpickled the item's block", cell.REPORTING: "pickled the result"}
 
 
 class Supervisor:
@@ -36,6 +37,7 @@ class Supervisor:
         self._next_ticket = 1
         self._timer: Timer | None = None
         self._strikes = 0
+        self._excused_at = 0.0
         self._overdue_ticket: int | None = None
         self._killed_on_purpose = False
         self._is_paused = False
@@ -155,8 +157,8 @@ class Supervisor:
         self._strikes += 1 if code == -signal.SIGKILL else _STRIKES_PER_OWN_DEATH
         if self._strikes < _MAX_STRIKES:
             return flight.abandon()
-        if phase == cell.DECODING:
-            return flight.blame_all(deaths.crashed(code, "unpickled the item's block", dump))
+        if phase in _BATCH_WORK:
+            return flight.blame_all(deaths.crashed(code, _BATCH_WORK[phase], dump))
         self._strikes = 0
         return flight.abandon(deaths.cannot_start(code, dump or process.last_words))
 
@@ -190,8 +192,15 @@ class Supervisor:
         words = self.process.cell.words
         if words[cell.PHASE] != cell.RUNNING:
             return time.monotonic() + timeout
-        # While we were suspended, the item may have waited for us to read its output.
-        return max(words[cell.STARTED_NS] / 1e9, self._reactor.overslept_at) + timeout
+        return max(words[cell.STARTED_NS] / 1e9, self._excused_at) + timeout
+
+    def _is_excused(self, process: WorkerProcess) -> bool:
+        """An item that waited for us, as under Ctrl-Z, is given its time again, once."""
+        started = process.cell.words[cell.STARTED_NS] / 1e9
+        held_up_at = time.monotonic() if self._is_paused else process.held_up_at
+        if is_excused := self._excused_at < started < held_up_at:
+            self._excused_at = held_up_at
+        return is_excused
 
     def _on_timer(self) -> None:
         process = self.process
@@ -199,7 +208,8 @@ class Supervisor:
             return
         words, now = process.cell.words, time.monotonic()
         ticket = words[cell.TICKET]
-        if (due := self._timeout_time()) and due <= now and self._flights[0].holds(ticket):
+        is_overdue = (due := self._timeout_time()) and due <= now
+        if is_overdue and self._flights[0].holds(ticket) and not self._is_excused(process):
             self._overdue_ticket, self._killed_on_purpose = ticket, True
             process.kill()
         elif (

@@ -221,7 +221,7 @@ class Tracker:
         self._set_state(RunState.FAILED if NodeState.FAILED in states else RunState.COMPLETED)
 
     def _set_state(self, state: RunState, error: ErrorRecord | None = None) -> None:
-        if state is not self.state:
+        if state is not self.state or self._summary:
             self.state = state
             self._changes.append(records.RunChanged(state, error, self._summary))
 

@@ -38,6 +38,10 @@ def blocks(
     return found
 
 
+def item_block(tx: Transaction, node: int, index: int) -> Block | None:
+    return next(iter(blocks(tx, node, Role.ITEMS, index, index + 1)), None)
+
+
 def dead_letters(
     tx: Transaction, node: int, start: int, stop: int, limit: int = -1
 ) -> list[DeadLetter]:
@@ -82,9 +86,9 @@ def outcomes(tx: Transaction, node: NodeRecord, only: int | None = None) -> Outc
     )
 
 
-def line_anchor(tx: Transaction, node: int, item: int) -> tuple[int, int] | None:
+def line_anchor(tx: Transaction, node: int, item: int) -> tuple[int, int]:
     """The last item up to `item` whose line in the source is recorded, and that line."""
-    row: tuple[int, int] | None = tx.row(
+    row: tuple[int, int] = tx.row(
         "SELECT start, line FROM spans WHERE node = ? AND role = ? AND start <= ?"
         " AND line IS NOT NULL ORDER BY start DESC LIMIT 1",
         *(node, Role.ITEMS, item),

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Concatenate, ParamSpec, TypeVar
 
-from flexiq_mp.errors import RunBusyError
+from flexiq_mp.errors import NotRunError, RunBusyError
 from flexiq_mp.records import Feed, NewRun
 from flexiq_mp.store import queries, runs
 from flexiq_mp.store.database import Store
 from flexiq_mp.store.transaction import Transaction
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Claim:
@@ -24,6 +28,9 @@ class Claim:
             self.release()  # from an attempt that was rolled back
             if (rival := queries.find(tx, new.id)) is not None:
                 raise _busy(tx, rival)  # It was not there when the caller looked.
+            if not self.store.is_swept:
+                runs.sweep_folders(tx)
+                self.store.is_swept = True
             self.run = runs.create(tx, new, served=served)
             # Before the commit, or someone could see the run without an owner.
             if not self.store.owners.claim(self.run, self._token):
@@ -45,10 +52,25 @@ class Claim:
     def release(self) -> None:
         self.store.owners.release(self.run, self._token)
 
+    def write(
+        self, work: Callable[Concatenate[Transaction, int, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Alter the run, unless another thread has ended the claim meanwhile."""
+
+        def if_held(tx: Transaction) -> T:
+            if not self.store.owners.holds(self.run, self._token):
+                raise NotRunError("the run was stopped")
+            return work(tx, self.run, *args, **kwargs)
+
+        return self.store.write(if_held)
+
+    def release_after_writes(self) -> None:
+        with self.store.lock:
+            self.release()
+
     def delete_run(self) -> None:
-        (folder,) = self.store.read(queries.run_columns, self.run, "folder")
         self.store.write(runs.delete, self.run)
-        self.store.read(lambda tx: tx.shelf.sweep(folder, ()))
+        self.store.write(runs.sweep_folders)
 
     __del__ = release
 

@@ -32,9 +32,10 @@ class Store:
     """Without a path, a private throw-away store. A closed file is opened again when needed."""
 
     def __init__(self, path: StorePath | None = None) -> None:
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._open: Transaction | None = None
         self._is_inherited = False
+        self.is_swept = path is None
         if path is not None and (
             not isinstance(path, str | os.PathLike) or path in ("", ":memory:")
         ):
@@ -63,6 +64,9 @@ class Store:
         """Waits for as long as another process is writing. `work` may be run again."""
         return self._transact("BEGIN IMMEDIATE", lambda tx: work(tx, *args, **kwargs))
 
+    def write_unless(self, give_up: Callable[[], bool], work: Callable[[Transaction], T]) -> T:
+        return self._transact("BEGIN IMMEDIATE", work, give_up)
+
     def give_space_back(self) -> None:
         if self.is_durable:
             script = "PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);"
@@ -77,20 +81,22 @@ class Store:
         self._disconnect()
 
     def _disconnect(self) -> None:
-        with self._lock:
+        with self.lock:
             if tx := self._open:
                 self._open = None
                 tx.connection.close()
 
-    def _transact(self, begin: str, work: Callable[[Transaction], T]) -> T:
+    def _transact(
+        self, begin: str, work: Callable[[Transaction], T], give_up: Callable[[], bool] = bool
+    ) -> T:
         while True:
-            with self._lock:
+            with self.lock:
                 try:
                     return self._attempt(begin, work)
                 except (sqlite3.Error, OSError) as error:
                     if self._open:
                         self._remove_blobs(self._open.added_blobs)
-                    if getattr(error, "sqlite_errorcode", 0) & 0xFF not in _BUSY_CODES:
+                    if getattr(error, "sqlite_errorcode", 0) & 0xFF not in _BUSY_CODES or give_up():
                         raise self._explain(error) from None
             time.sleep(0.002)
 
@@ -137,7 +143,7 @@ _locked_for_fork: list[Store] = []
 def _before_fork() -> None:
     """SQLite's state for an open file must not cross a fork, even if the child never uses it."""
     for store in list(_stores):
-        store._lock.acquire()
+        store.lock.acquire()
         _locked_for_fork.append(store)
         store.close()
 
@@ -148,7 +154,7 @@ def _after_fork(*, in_child: bool) -> None:
         if in_child and not store.is_durable:
             _never_closed.append(store._open)
             store._open, store._is_inherited = None, True
-        store._lock.release()
+        store.lock.release()
 
 
 _never_closed: list[Transaction | None] = []

@@ -17,9 +17,9 @@ from flexiq_mp.store.transaction import Transaction
 def create(tx: Transaction, new: NewRun, *, served: bool) -> int:
     run = tx.run(
         "INSERT INTO runs (id, kind, name, state, served, owner_pid, created_at, folder)"
-        " VALUES (?, ?, ?, 'pending', ?, ?, ?, ?)",
+        " VALUES (?, ?, ?, 'pending', ?, ?, ?, (SELECT token FROM store) || ?)",
         *(new.id, str(new.kind), new.name, int(served), None if served else os.getpid()),
-        *(time.time(), os.urandom(8).hex()),
+        *(time.time(), os.urandom(6).hex()),
     )
     _save_recipe(tx, run, new)
     return run
@@ -52,6 +52,11 @@ def mend(
     tx.run("UPDATE recipes SET fingerprint = ? WHERE run = ?", json.dumps(fingerprint), run)
 
 
+def add_settings(tx: Transaction, run: int, settings: Mapping[str, object]) -> None:
+    known = json.loads(tx.value("SELECT settings FROM recipes WHERE run = ?", run))
+    tx.run("UPDATE recipes SET settings = ? WHERE run = ?", json.dumps({**known, **settings}), run)
+
+
 def add_items(tx: Transaction, run: int, feeds: Sequence[Feed]) -> None:
     """Feed a map that no tracker is following yet."""
     node = _only_node(tx, run)
@@ -76,6 +81,15 @@ def replace_items(
     )
     changes.add_feed(tx, run, node, feed)
     _forget_outcomes(tx, node, changed)
+
+
+def renumber_lines(tx: Transaction, run: int, lines: Mapping[int, int]) -> None:
+    """Record on which line of the source each of these items, the first of a block, starts."""
+    node = _only_node(tx, run)
+    tx.connection.executemany(
+        "UPDATE spans SET line = ? WHERE node = ? AND role = ? AND start = ?",
+        [(line, node, Role.ITEMS, start) for start, line in lines.items()],
+    )
 
 
 def reopen_input(tx: Transaction, run: int, total: int, *, keep_outcomes: bool) -> None:
@@ -112,6 +126,15 @@ def request_cancel(tx: Transaction, run: int) -> None:
 
 def delete(tx: Transaction, run: int) -> None:
     tx.run("DELETE FROM runs WHERE key = ?", run)
+
+
+def sweep_folders(tx: Transaction) -> None:
+    """Remove the blobs of runs that were deleted, or whose creation was cut short."""
+    if found := tx.shelf.folders():
+        token = tx.value("SELECT token FROM store")
+        for folder in found - {folder for (folder,) in tx.rows("SELECT folder FROM runs")}:
+            if folder.startswith(token) and folder.isalnum():
+                tx.shelf.sweep(folder, ())
 
 
 def _only_node(tx: Transaction, run: int) -> int:

@@ -1,5 +1,9 @@
 -- Format 1. docs/store.md explains it; a change here needs a migration.
 
+-- One row. The names of this store's blob folders start with the token.
+CREATE TABLE store (token TEXT NOT NULL);
+INSERT INTO store VALUES (lower(hex(randomblob(4))));
+
 CREATE TABLE runs (
     key INTEGER PRIMARY KEY AUTOINCREMENT,  -- also the byte that its owner locks, so never reused
     id TEXT NOT NULL UNIQUE,

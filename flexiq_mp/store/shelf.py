@@ -34,6 +34,9 @@ class LooseShelf:
     def sweep(self, folder: str, keep: Collection[str]) -> None:
         """Nothing outlives the process, so nothing can be left over."""
 
+    def folders(self) -> set[str]:
+        return set()
+
 
 class FileShelf:
     """A durable store's blobs are files, each synced before the commit that names it."""
@@ -72,6 +75,9 @@ class FileShelf:
                 if (name := f"{folder}/{entry}") not in keep:
                     self.remove(name)
             os.rmdir(self._path(folder))  # if that emptied it
+
+    def folders(self) -> set[str]:
+        return set(os.listdir(self._root)) if os.path.isdir(self._root) else set()
 
     def _path(self, name: str) -> str:
         # Deleting a run in somebody else's store must not reach outside that store.

@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from flexiq_mp.parcels import ErrorRecord
-from flexiq_mp.records import NodeRecord, Role, RunRecord, Stint
+from flexiq_mp.records import NodeRecord, Role, RunRecord
 from flexiq_mp.status import NodeState, NodeStatus, RunState, RunStatus
 from flexiq_mp.store import queries
 from flexiq_mp.store.blocks import TOUCHING
@@ -74,13 +74,22 @@ def _as_seen(node: NodeRecord, run_state: RunState) -> NodeRecord:
 def _step_status(node: NodeRecord) -> NodeStatus:
     plan, progress = node.plan, node.progress
     is_counted = plan.kind.has_children and (progress.sealed or not plan.after)
-    counts = (
+    total, completed, failed = (
         (progress.total, progress.completed, progress.failed) if is_counted else (None, None, None)
     )
     attempts = progress.attempts + (bool(progress.running) and not plan.kind.has_children)
     error = str(progress.error) if progress.error else None
     return NodeStatus(
-        plan.name, progress.state, attempts, error, *counts, plan.kind, plan.after, plan.condition
+        plan.name,
+        progress.state,
+        attempts,
+        error,
+        total,
+        completed,
+        failed,
+        plan.kind,
+        plan.after,
+        plan.condition,
     )
 
 
@@ -109,27 +118,3 @@ def _child_status(tx: Transaction, moment: _Moment, node: NodeRecord, index: int
 
 def _holds(spans: Sequence[tuple[int, int]], index: int) -> bool:
     return any(start <= index < stop for start, stop in spans)
-
-
-class Activity(NamedTuple):
-    """A stretch of one worker's time, spent on a node's items from `first` on."""
-
-    step: str
-    first: int
-    failed: bool
-    stint: Stint
-
-
-def activity(tx: Transaction, run: int) -> list[Activity]:
-    """One for each recorded batch or part of a batch."""
-    rows = tx.rows(
-        "SELECT name, start, 0, worker, started, seconds FROM nodes JOIN spans ON node = nodes.key"
-        " WHERE run = ?1 AND worker IS NOT NULL UNION ALL"
-        " SELECT name, min(item), 1, worker, started, seconds FROM nodes"
-        " JOIN failures ON node = nodes.key WHERE run = ?1 AND worker IS NOT NULL"
-        " GROUP BY node, worker, started ORDER BY started",
-        run,
-    )
-    return [
-        Activity(step, first, bool(failed), Stint(*stint)) for step, first, failed, *stint in rows
-    ]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import time
 from _thread import allocate_lock
+from bisect import insort
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from typing import Any
@@ -38,6 +40,7 @@ class BatchRun:
         self._reported = self._reported_faults = 0
         self._reporting = allocate_lock()
         self._is_over = False
+        self._pid = os.getpid()
         self._began = time.perf_counter()
         self.retiring = False
 
@@ -62,9 +65,9 @@ class BatchRun:
             self._is_over = final
             reached = self._order.start + done
             faults = [each for each in self._faults[self._reported_faults :] if each.at < reached]
+            self._reported_faults += len(faults)
             results = self._pack(done, faults)
             self._reported = done
-            self._reported_faults += len(faults)
             parts = self._task.parts if results else None
             seconds = time.perf_counter() - self._began
             retiring = final and self.retiring
@@ -91,6 +94,8 @@ class BatchRun:
             except self._passes_through:
                 raise
             except BaseException as error:
+                if os.getpid() != self._pid:
+                    raise  # in a child that the task forked, which is no worker
                 self._faults.append(Fault(self._index, self._describe(error)))
                 keep(None)
 
@@ -134,7 +139,9 @@ class BatchRun:
         values = self._values[self._reported : done]
         gaps = [fault.at for fault in reversed(faults)]
         blocks = []
-        for whole in self._task.scope.blocks(values, first, snapshots=True):
+        for whole in self._whole_blocks(values, first, faults):
+            while gaps and gaps[-1] < whole.start:
+                gaps.pop()
             start = whole.start
             while start < whole.stop:
                 stop = gaps.pop() if gaps and gaps[-1] < whole.stop else whole.stop
@@ -142,3 +149,17 @@ class BatchRun:
                     blocks.append(Block(start, stop, whole.origin, whole.parcel))
                 start = stop + 1
         return blocks
+
+    def _whole_blocks(self, values: list[Any], first: int, faults: list[Fault]) -> Iterator[Block]:
+        """A value that there is no room for, on disk or in memory, joins the faults."""
+        reached = first
+        while rest := values[reached - first :]:
+            try:
+                for block in self._task.scope.blocks(rest, reached, snapshots=True):
+                    reached = block.stop
+                    yield block
+            except (OSError, MemoryError) as error:
+                if all(fault.at != reached for fault in faults):
+                    message = f"there is no room for the result: {error!r}"
+                    insort(faults, Fault(reached, ErrorRecord("SerializationError", message)))
+                reached += 1

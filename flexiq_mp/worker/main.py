@@ -17,7 +17,7 @@ from flexiq_mp.worker.server import Server
 
 
 def main(socket: int, page: int, nudges: int, lifeline: int, limits: tuple[int, ...]) -> None:
-    worker.is_this_process = True
+    worker.is_this_process, pid = True, os.getpid()
     for descriptor in (socket, page, nudges, lifeline):
         os.set_inheritable(descriptor, False)
     os.lseek(page, cell.DUMP_OFFSET, os.SEEK_SET)
@@ -35,6 +35,8 @@ def main(socket: int, page: int, nudges: int, lifeline: int, limits: tuple[int, 
     except (EOFError, ConnectionError):
         pass
     except BaseException:
+        if os.getpid() != pid:
+            raise  # A task's forked child ends as it would have without us.
         _die()
     link.detach()
 

@@ -24,6 +24,11 @@ class LoadedTask:
         self.call: Callable[[Any], Any] = self._call_step
         if not self.is_step:
             fn = function if function is not None else scope.load(spec.function)
+            if spec.kind == "calls":
+                from flexiq_mp.worker.calls import Calls
+
+                fn = Calls(scope).call
+            fn = spec.wrapper(fn) if spec.wrapper else fn
             self.call = (lambda item: fn(*item)) if spec.kind == "starmap" else fn
         self.seed: Callable[[int], None] | None = None
         self.own_randomness: AbstractContextManager[None] = nullcontext()

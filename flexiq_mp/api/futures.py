@@ -1,0 +1,185 @@
+"""An executor's `submit` and `map`. Nothing could resume them, so their store is a throw-away."""
+
+from __future__ import annotations
+
+import atexit
+import concurrent.futures
+import functools
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from queue import Empty
+from typing import Any
+
+from flexiq_mp.api.host import Launch
+from flexiq_mp.api.inbox import Inbox, Results
+from flexiq_mp.api.recipe import Recipe
+from flexiq_mp.api.sources import source_of
+from flexiq_mp.api.stream import Stream
+from flexiq_mp.api.venue import Venue
+from flexiq_mp.coordinator.handle import News
+from flexiq_mp.display import output
+from flexiq_mp.options import TaskOptions
+from flexiq_mp.records import Feed, NodeKind
+from flexiq_mp.scheduling.ranges import IndexSet
+from flexiq_mp.status import RunState
+
+_LOOK_EVERY_SECONDS = 0.1
+_LOOKING_SHARE = 0.05
+_unfinished: weakref.WeakSet[Stream | Launch] = weakref.WeakSet()  # of all executors
+
+
+class Futures:
+    def __init__(self, venue: Venue) -> None:
+        assert venue.host
+        self._host = venue.host
+        self._venue = venue
+        self._maps: weakref.WeakSet[Launch] = weakref.WeakSet()
+        self._lock = threading.RLock()
+        self._stream: Stream | None = None
+        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self._next_look = 0.0
+
+    def submit(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> concurrent.futures.Future[Any]:
+        if self._host.is_inline:
+            return self._run_now(functools.partial(fn, **kwargs), args)
+        future: concurrent.futures.Future[Any] | None
+        with self._lock:
+            while True:
+                self._host.check()
+                stream = self._stream
+                is_busy = stream and stream.futures and time.monotonic() < self._next_look
+                if stream and is_busy and (future := stream.submit(fn, args, kwargs)):
+                    return future
+                if future := self._submit_after_a_look(fn, args, kwargs):
+                    return future
+
+    def map(
+        self, fn: Callable[..., Any], iterables: tuple[Iterable[Any], ...], timeout: float | None
+    ) -> Iterator[Any]:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        is_star = len(iterables) != 1
+        kind = NodeKind.STARMAP if is_star else NodeKind.MAP
+        recipe = Recipe(self._venue.setting, None).for_map(fn, TaskOptions(), kind)
+        source = source_of(recipe, zip(*iterables, strict=False) if is_star else iterables[0])
+        launch = self._venue.launch_for(recipe)
+        launch.wants_news = True
+        feeds: list[Feed] = []
+        try:
+            if self._host.is_inline:  # `start` will not return before the run ends.
+                source.drain(feeds.append)
+            self._venue.create(launch, recipe, feeds)
+            launch.after_end = functools.partial(self._venue.discard, launch.claim.run)
+            self._venue.start(launch)
+            source.drain(functools.partial(_give, launch))
+        except BaseException:
+            launch.stop(RunState.INTERRUPTED)
+            raise
+        self._maps.add(launch)
+        _unfinished.add(launch)
+        return self._results(launch, source.position, deadline)
+
+    def close(self, *, cancel: bool) -> None:
+        streams = list(self._streams)
+        for stream in streams:
+            stream.close()
+        if cancel:
+            for stream in streams:
+                stream.cancel()
+            for launch in list(self._maps):
+                _withdraw_all(launch)
+
+    def interrupt(self) -> None:
+        """Stop the submitted calls, running or not."""
+        for stream in list(self._streams):
+            stream.launch.stop(RunState.INTERRUPTED)
+
+    def join(self) -> None:
+        for stream in list(self._streams):
+            stream.join()
+
+    def _submit_after_a_look(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> concurrent.futures.Future[Any] | None:
+        began, stream = time.monotonic(), self._stream
+        if stream and not stream.is_current():
+            stream.close()
+            stream = None
+        if stream is None:
+            stream = self._stream = Stream(self._venue)
+            self._streams.add(stream)
+            _unfinished.add(stream)
+            if self._host.is_closed:  # A shutdown on another thread may have missed it.
+                stream.close()
+        future = stream.submit(fn, args, kwargs)
+        now = time.monotonic()
+        self._next_look = now + max(_LOOK_EVERY_SECONDS, (now - began) / _LOOKING_SHARE)
+        return future
+
+    def _run_now(
+        self, fn: Callable[..., Any], args: tuple[Any, ...]
+    ) -> concurrent.futures.Future[Any]:
+        results = self.map(lambda packed: fn(*packed), ([args],), None)
+        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        try:
+            future.set_result(next(results))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    def _results(self, launch: Launch, count: int, deadline: float | None) -> Iterator[Any]:
+        inbox = Inbox(launch, 0, IndexSet(), ordered=True, failures_first=False)
+        try:
+            while count:
+                while not inbox.has_next():
+                    inbox.add(_next_news(launch, deadline))
+                piece = inbox.pop()
+                output.catch_up()
+                if not isinstance(piece, Results):
+                    raise launch.scope.load_error(piece.error)
+                count -= len(piece.values)
+                yield from piece.values
+        finally:
+            if count:
+                _withdraw_all(launch)
+
+
+def _give(launch: Launch, feed: Feed) -> None:
+    launch.tell(lambda run: run.feed(feed))
+
+
+def _next_news(launch: Launch, deadline: float | None) -> News:
+    try:
+        letter = launch.mail.get(timeout=deadline and max(0, deadline - time.monotonic()))
+    except Empty:
+        raise TimeoutError from None
+    if isinstance(letter, News):
+        return letter
+    raise launch.why_ended(concurrent.futures.CancelledError())
+
+
+def _withdraw_all(launch: Launch) -> None:
+    """Cancel what has not started, and let the rest finish."""
+    if coordinator := launch.coordinator:
+        coordinator.reactor.post(lambda: coordinator.engine.withdraw(launch, 0, sys.maxsize))
+
+
+@atexit.register
+def _finish_everything() -> None:
+    """As in `concurrent.futures`, a program does not exit before its futures are done."""
+    while pending := list(_unfinished):
+        for each in pending:
+            _unfinished.discard(each)
+            if isinstance(each, Launch):
+                each.wait()
+            else:
+                each.close()
+                each.join()
+
+
+os.register_at_fork(after_in_child=_unfinished.clear)

@@ -1,0 +1,140 @@
+"""Pickles the functions of futures: each only once, for as long as it stays the same.
+
+A rebound global or closure variable is seen at the next `submit`. What is costly to look at
+(changes in place, classes, modules, the environment) is seen whenever `has_moved_on` is asked.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from operator import is_
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from flexiq_mp.api.host import current_context, current_settings
+from flexiq_mp.channel.messages import Context
+from flexiq_mp.parcels import Parcel
+from flexiq_mp.payload.functions import closure_of, globals_read
+from flexiq_mp.payload.origins import user_file
+from flexiq_mp.payload.pickler import is_importable
+from flexiq_mp.payload.scope import Scope
+
+_LARGEST_INLINE = 32 << 10
+_MOST_LARGE = 8
+_MOST_KNOWN = 64
+
+
+class _Bindings:
+    """The objects that a function's names stand for, and those of the helpers that it calls."""
+
+    def __init__(self, fn: Any) -> None:
+        self._functions: list[tuple[FunctionType, tuple[str, ...]]] = []
+        waiting, seen = [fn], set()
+        while waiting:
+            each = waiting.pop()
+            if type(each) is FunctionType and each not in seen and not is_importable(each):
+                seen.add(each)
+                captured = globals_read(each)
+                self._functions.append((each, tuple(captured)))
+                waiting += [*captured.values(), *closure_of(each).values()]
+        self._values = self._read()
+
+    def are_unchanged(self) -> bool:
+        if not self._functions:
+            return True
+        values = self._read()
+        return len(values) == len(self._values) and all(map(is_, values, self._values))
+
+    def _read(self) -> list[object]:
+        values: list[object] = []
+        for function, names in self._functions:
+            values += function.__code__, function.__defaults__
+            values += map(function.__globals__.get, names)
+            if function.__closure__:
+                values += closure_of(function).values()
+        return values
+
+
+class Shipper:
+    def __init__(self, scope: Scope, context: Context) -> None:
+        self._scope = scope
+        self._context = context
+        self._known: dict[Any, tuple[bytes | str, _Bindings]] = {}
+        self._large: dict[str, Parcel] = {}
+        self._unsent: dict[str, Parcel] = {}
+        self._sent: dict[str, Parcel] = {}
+        self._module_count = 0
+        self._modules: dict[ModuleType, object] = {}
+        self._note_modules()
+
+    @property
+    def is_full(self) -> bool:
+        """Large functions stay with a run to its end, so a new run should take over."""
+        return len(self._large) >= _MOST_LARGE
+
+    def ship(self, fn: Callable[..., Any]) -> bytes | str:
+        is_plain = type(fn) is FunctionType or (
+            type(fn) is BuiltinFunctionType and type(fn.__self__) is ModuleType
+        )
+        if is_plain and (known := self._known.get(fn)) and known[1].are_unchanged():
+            return known[0]
+        shipped = self._pack(self._scope.dump(fn))
+        if is_plain:
+            if len(self._known) >= _MOST_KNOWN:
+                self.forget()
+            self._known[fn] = shipped, _Bindings(fn)
+        return shipped
+
+    def forget(self) -> None:
+        self._known = {}
+
+    def take_definitions(self) -> dict[str, Parcel]:
+        taken = self._scope.take_definitions()
+        self._sent |= taken
+        unsent, self._unsent = self._unsent, {}
+        return taken | unsent
+
+    def has_moved_on(self) -> bool:
+        """Whether the surroundings, a class or a module differ from what the run was given."""
+        self.forget()
+        if current_context(current_settings()) != self._context:
+            return True
+        if any(module.__spec__ is not spec for module, spec in self._modules.items()):
+            return True  # It was reloaded.
+        self._note_modules()
+        if not self._sent:
+            return False
+        fresh = Scope.caller()
+        fresh.define(self._sent)
+        current = fresh.take_definitions()
+        return any(
+            not _same(self._sent[name], current[name]) for name in current.keys() & self._sent
+        )
+
+    def _pack(self, parcel: Parcel) -> bytes | str:
+        if parcel.blob is None and parcel.size <= _LARGEST_INLINE:
+            return parcel.data
+        name = next((name for name, known in self._large.items() if _same(known, parcel)), None)
+        if name is None:
+            name = f"function {len(self._large)}"
+            self._large[name] = self._unsent[name] = parcel
+        return name
+
+    def _note_modules(self) -> None:
+        if self._module_count != len(sys.modules):
+            modules = list(sys.modules.values())
+            self._module_count = len(modules)
+            self._modules = {each: each.__spec__ for each in modules if user_file(each)}
+
+
+def _same(one: Parcel, other: Parcel) -> bool:
+    if one.size != other.size or one.data != other.data:
+        return False
+    if one.blob is None or other.blob is None:
+        return one.blob is other.blob
+    views, step = (one.blob.map(), other.blob.map()), 1 << 20
+    return all(
+        bytes(views[0][at : at + step]) == bytes(views[1][at : at + step])
+        for at in range(0, one.blob.size, step)
+    )

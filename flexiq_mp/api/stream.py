@@ -1,0 +1,174 @@
+"""One open-ended run whose items are futures, and the thread that delivers their results."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from flexiq_mp.api.freeing import Freeing
+from flexiq_mp.api.inbox import Inbox, Results
+from flexiq_mp.api.recipe import Recipe
+from flexiq_mp.api.shipping import Shipper
+from flexiq_mp.api.venue import Venue
+from flexiq_mp.coordinator.handle import News
+from flexiq_mp.display import output
+from flexiq_mp.errors import FlexiqError, SerializationError
+from flexiq_mp.options import TaskOptions
+from flexiq_mp.records import Feed, NodeKind
+from flexiq_mp.scheduling.ranges import IndexSet
+from flexiq_mp.status import RunState
+
+
+class Future(concurrent.futures.Future[Any]):
+    """Only the coordinator knows whether an item has started, so it is asked."""
+
+    _stream: Stream | None = None  # until it is done
+    _index = 0
+
+    def cancel(self) -> bool:
+        if stream := self._stream:
+            stream.cancel(self._index, self._index + 1)
+        return self.cancelled()
+
+    def running(self) -> bool:
+        stream = self._stream
+        return stream is not None and stream.has_started(self._index) and not self.done()
+
+    def _set_cancelled(self) -> None:
+        super().cancel()
+        self.set_running_or_notify_cancel()
+
+
+class Stream:
+    def __init__(self, venue: Venue) -> None:
+        recipe = Recipe(venue.setting, None).for_map(print, TaskOptions(), NodeKind.CALLS)
+        self.launch = launch = venue.launch_for(recipe, held=True)
+        self.shipper = Shipper(launch.scope, launch.context)
+        self._venue = venue
+        self.futures: dict[int, Future] = {}
+        self.is_open = True
+        self._lock = threading.RLock()
+        self._unsent: list[object] = []
+        self._sent = 0
+        self._freeing = Freeing(launch, outcomes=True)
+        self._inbox = Inbox(launch, 0, IndexSet(), ordered=False, failures_first=False)
+        self._thread = threading.Thread(target=self._deliver, name="flexiq-mp-futures", daemon=True)
+        try:
+            venue.create(launch, recipe)
+            venue.start(launch)
+            self._thread.start()
+        except BaseException:
+            launch.stop(RunState.INTERRUPTED)
+            raise
+
+    def submit(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Future | None:
+        """None if this stream takes no more."""
+        future = Future()
+        with self._lock:
+            if not self.is_open or self.shipper.is_full:
+                return None
+            try:
+                names = tuple(kwargs) if kwargs else None
+                item = self.launch.scope.snapshot(
+                    (self.shipper.ship(fn), names, *args, *kwargs.values())
+                )
+            except SerializationError as error:
+                future.set_exception(error)
+                return future
+            if not self._unsent:  # Later submissions join this one until the thread gets to it.
+                self.launch.mail.put(self._send)
+            # The list decides the index, and goes last, so that Ctrl-C leaves the two in step.
+            future._stream, future._index = self, self._sent + len(self._unsent)
+            self.futures[future._index] = future
+            self._unsent.append(item)
+        return future
+
+    def is_current(self) -> bool:
+        with self._lock:
+            self._send()
+            return self.is_open and not self.shipper.is_full and not self.shipper.has_moved_on()
+
+    def close(self) -> None:
+        """Take no more, and end once all is delivered. Takes no lock, as finalizers call it."""
+        self.is_open = False
+        self.launch.mail.put(self._send)
+
+    def join(self) -> None:
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def cancel(self, start: int = 0, stop: int = sys.maxsize) -> None:
+        with self._lock:
+            self._send()
+            spans = self._ask(lambda engine: engine.withdraw(self.launch, start, stop)) or ()
+            cancelled = [self._take(index) for span in spans for index in range(*span)]
+        for future in filter(None, cancelled):
+            future._set_cancelled()
+        self.launch.mail.put(self._send)  # That may have been the last one.
+
+    def has_started(self, index: int) -> bool:
+        return bool(self._ask(lambda engine: engine.has_started(self.launch, index)))
+
+    def _ask(self, question: Callable[[Any], Any]) -> Any:
+        coordinator = self.launch.coordinator
+        assert coordinator
+        with contextlib.suppress(FlexiqError):  # It has gone, and the futures are about to hear.
+            return coordinator.call(lambda: question(coordinator.engine))
+
+    def _send(self) -> None:
+        with self._lock:
+            if self._unsent:
+                blocks = list(self.launch.scope.blocks(self._unsent, self._sent, snapshots=True))
+                feed = Feed(blocks, False, self.shipper.take_definitions())
+                self._unsent, self._sent = [], blocks[-1].stop
+                self.launch.tell(lambda run: run.feed(feed))
+
+    def _take(self, index: int) -> Future | None:
+        if future := self.futures.pop(index, None):
+            future._stream = None
+        return future
+
+    def _deliver(self) -> None:
+        while (letter := self.launch.mail.get()) is not None:
+            if isinstance(letter, News):
+                output.catch_up()
+                self._inbox.add(letter)
+                while self._inbox.has_next():
+                    self._settle(self._inbox.pop())
+            else:
+                letter()
+            del letter
+            if not self.futures:
+                self._rest()
+        with self._lock:
+            self.is_open = False
+        for future in filter(None, map(self._take, list(self.futures))):
+            future.set_exception(self.launch.why_ended())
+        self._venue.discard(self.launch.claim.run)
+
+    def _settle(self, piece: Any) -> None:
+        if isinstance(piece, Results):
+            self._freeing.add(piece.start, piece.start + len(piece.values))
+            for index, value in enumerate(piece.values, piece.start):
+                if future := self._take(index):
+                    future.set_result(value)
+        else:
+            self._freeing.add(piece.at, piece.at + 1)
+            if future := self._take(piece.at):
+                future.set_exception(self.launch.scope.load_error(piece.error))
+
+    def _rest(self) -> None:
+        """Keep nothing of the calls that are done."""
+        self._inbox.forget()
+        self._freeing.flush()
+        with self._lock:
+            self.shipper.forget()
+            is_finished = not self.is_open and not self.futures
+        if is_finished:
+            self.launch.stop(RunState.COMPLETED)
