@@ -15,8 +15,8 @@ csv.field_size_limit(2 * MB)
 
 def open_text(path: Path, mode: str) -> TextIO:
     if path.suffix == ".gz":
-        # The gzip command's level. Python's default of 9 would slow the peers down.
-        return gzip.open(path, f"{mode}t", compresslevel=6, encoding="utf-8", newline="")
+        # The level that flexiq-mp writes at. Python's default of 9 would slow the peers down.
+        return gzip.open(path, f"{mode}t", compresslevel=2, encoding="utf-8", newline="")
     return open(path, mode, encoding="utf-8", newline="")
 
 

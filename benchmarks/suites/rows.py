@@ -64,8 +64,19 @@ CASES = [
         "`x * x` over 2,000,000 items, with a store file",
         "maps.squares",
         2_000_000,
-        [STORED, pool_map(), joblib(chunk=10_000), contender("mpire", scale=0.1, repeats=2)],
-        [speed("Pool.map", 0.7, 1), speed("joblib", 14), speed("mpire")],
+        [
+            STORED,
+            pool_map(),
+            joblib(chunk=10_000),
+            contender("joblib on defaults", "joblib", repeats=1),
+            contender("mpire", scale=0.1, repeats=2),
+        ],
+        [
+            speed("Pool.map", 0.7, 1),
+            speed("joblib", 14),
+            speed("joblib on defaults"),
+            speed("mpire"),
+        ],
     ),
     Case(
         "2",

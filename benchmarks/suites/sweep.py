@@ -89,9 +89,9 @@ KINDS = [
 VARIATIONS = [
     *sized("store", ours(store=True)),
     *sized("task_timeout", ours(task_timeout=60)),
-    *sized("throttle-1000", ours("fq.Executor", call="submit_map", throttle=[2, 1, 1000])),
+    *sized("throttle-1000", ours("fq.Executor", call="submit_map", throttle=[1, 2, 1000])),
     *sized(
-        "throttle-10", ours("fq.Executor", call="submit_map", throttle=[2, 1, 10]), sizes=(10_000,)
+        "throttle-10", ours("fq.Executor", call="submit_map", throttle=[1, 2, 10]), sizes=(10_000,)
     ),
     *sized("failing-1%", ours(), workload="maps.failing", sizes=SIZES[1:], every=100),
     *sized("failing-100%", ours(), workload="maps.failing", sizes=SLOW_SIZES, every=1),
