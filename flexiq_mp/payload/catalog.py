@@ -17,6 +17,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from flexiq_mp.errors import SerializationError
 from flexiq_mp.parcels import Parcel
 
 Stored = Callable[[str], Parcel | None]
@@ -83,6 +84,7 @@ class Catalog:
         self.loading: list[str] = []  # definitions, outermost first
         self.built: set[str] = set()  # definitions that are loaded but for their globals
         self.put_off: list[str] = []
+        self.holds_much = False  # a large captured value, or a cache that may have a model in it
         self.module = ModuleType(MAIN)
         self.namespaces: dict[str, Namespace] = {}
         self._keys: dict[int, tuple[Namespace, str]] = {}
@@ -102,6 +104,12 @@ class Catalog:
         if self._copies is None:  # most runs have none, and a scope must be cheap
             self._copies = WeakValueDictionary()
         return self._copies
+
+    def definition(self, name: str) -> Parcel:
+        parcel = self.stored(name)
+        if parcel is None:
+            raise SerializationError(f"{name} is not defined here, and the run has no copy of it")
+        return parcel
 
     def namespace(self, key: str, module_name: object) -> Namespace:
         """The globals that stand in here for the sender's namespace `key`."""

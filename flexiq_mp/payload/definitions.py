@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from flexiq_mp.errors import SerializationError
 from flexiq_mp.payload.catalog import Catalog
 from flexiq_mp.payload.reading import read
 from flexiq_mp.payload.recipes import Call, Reduction, rebuild, recipe
@@ -60,9 +59,7 @@ def _load(catalog: Catalog, name: str) -> Any:
 
 
 def _read_definition(catalog: Catalog, name: str) -> None:
-    parcel = catalog.stored(name)
-    if parcel is None:
-        raise SerializationError(f"{name} is not defined here, and the run has no copy of it")
+    parcel = catalog.definition(name)
     catalog.loading.append(name)
     try:
         read(catalog, parcel)

@@ -208,4 +208,5 @@ def reduce_cached(cached: Any) -> Reduction:
 
 @recipe("cached")
 def _make_cached(catalog: Catalog, function: Any, parameters: Namespace) -> Any:
+    catalog.holds_much = True
     return functools.lru_cache(**parameters)(function)

@@ -9,7 +9,8 @@ from typing import Any
 
 from flexiq_mp.errors import SerializationError
 from flexiq_mp.parcels import Parcel
-from flexiq_mp.payload.layout import open_parcel
+from flexiq_mp.payload.catalog import Catalog
+from flexiq_mp.payload.layout import LARGE, open_parcel
 from flexiq_mp.payload.recipes import reader
 
 FAILURES = (Exception, SystemExit)  # what users' pickling code may raise, short of an interrupt
@@ -39,8 +40,9 @@ def failure(action: str, cause: BaseException) -> BaseException:
     return error
 
 
-def read(catalog: object, parcel: Parcel) -> Sequence[Any]:
-    """All the values, or the first error."""
+def read(catalog: Catalog, parcel: Parcel) -> Sequence[Any]:
+    """All the values of a function's or a definition's parcel, or the first error."""
+    catalog.holds_much |= parcel.size >= LARGE
     return _load(catalog, open_parcel(parcel), pickle.Unpickler, None)
 
 

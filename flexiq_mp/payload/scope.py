@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -27,6 +28,9 @@ class Scope:
     """
 
     def __init__(self, catalog: Catalog) -> None:
+        self._open(catalog)
+
+    def _open(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._snapshotter = Snapshotter(catalog)
         self._formatter = Formatter(catalog.sources)
@@ -45,6 +49,19 @@ class Scope:
     ) -> Scope:
         """Names mean the definitions in `stored`; `initialized` wins over shipped globals."""
         return cls(Catalog(stored, initialized))
+
+    def close(self) -> None:
+        """Free what a worker's scope loaded. Drop its functions, and `module`, before this."""
+        holds_much = self._catalog.holds_much
+        self._open(Catalog(lambda name: None, {}))
+        # Functions and their globals form a cycle. Emptying the globals would be quicker, but
+        # would break code that lives on, in the initializer's objects or in a library's.
+        if holds_much:
+            gc.collect()
+
+    def definition(self, name: str) -> Parcel:
+        """The stored definition, or a `SerializationError` if there is none."""
+        return self._catalog.definition(name)
 
     def take_definitions(self) -> dict[str, Parcel]:
         """The definitions that are new since the last call. Readers need them first."""

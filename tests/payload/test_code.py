@@ -1,8 +1,10 @@
 import functools
+import gc
 import pickle
 import subprocess
 import sys
 import threading
+import weakref
 
 import pytest
 
@@ -204,6 +206,51 @@ def test_the_initializers_objects_belong_to_the_runs_classes(cell, new_link):
     ((*facts, answer),) = new_link(initialized).map(main.f, [0])
     assert facts == [True, True, 10]
     assert type(answer) is main.Answer
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "BIG = numpy.ones(100_000)\ndef f(): return BIG",
+        "class A:\n  big = numpy.ones(100_000)\ndef f(): return A.big",
+        "@functools.cache\ndef g(): return numpy.ones(9)\ndef f(): return g()",
+    ],
+)
+def test_closing_frees_what_the_run_held(cell, link, source):
+    cell("import functools, numpy")
+    gc.disable()
+    try:
+        held = weakref.ref(link.ship(cell(source).f)())
+        assert held() is not None
+        link.worker.close()
+        assert held() is None
+    finally:
+        gc.enable()
+
+
+def test_closing_spares_the_initializers_objects_and_other_runs(cell, new_link):
+    main = cell("""
+        BIG = bytes(1_000_000)
+        class Model:
+            def size(self): return len(BIG)
+        def init():
+            global MODEL
+            MODEL = Model()
+        def f(): return isinstance(MODEL, Model) and MODEL.size()
+    """)
+    initialized = initialized_by(main.init)
+    staying, leaving = new_link(initialized), new_link(initialized)
+    function = staying.ship(main.f)
+    leaving.ship(main.f)
+    leaving.worker.close()
+    assert function() == 1_000_000
+
+
+def test_a_definition_by_name(cell, link):
+    link.caller.dump(cell("class A: pass").A)
+    assert link.worker.definition("__main__:A") == link.definitions["__main__:A"]
+    with pytest.raises(SerializationError, match="__main__:B"):
+        link.worker.definition("__main__:B")
 
 
 def test_a_local_initializer_in_a_module(new_link):
