@@ -33,7 +33,7 @@ def view(*parts: str) -> str:
     # The classes keep a notebook from setting text between dollar signs as mathematics.
     return (
         '<div class="tex2jax_ignore mathjax_ignore" style="font:13px/1.5 system-ui,sans-serif;'
-        'max-width:860px;padding:4px 0;text-align:left;overflow-wrap:anywhere">'
+        'max-width:860px;padding:4px 6px;text-align:left;overflow-wrap:anywhere">'
         f"{''.join(parts)}</div>"
     )
 

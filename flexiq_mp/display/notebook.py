@@ -38,11 +38,13 @@ class NotebookBars:
 
 
 def _row(meter: Meter) -> str:
-    share = meter["n"] if meter["total"] else 0
-    colour = markup.RED if meter["failed"] else markup.GREEN if share == 1 else markup.BLUE
+    colour = markup.GREEN if meter["n"] == 1 else markup.BLUE
+    failed = meter["failed_share"]
+    red = f'<div style="width:{failed:.1%};min-width:3px;background:{markup.RED}"></div>'
+    figures = f"{meter['n']:.0%} {meter['figures']}" if meter["total"] else meter["figures"]
     return (
         f"<span>{html.escape(meter['prefix'])}</span>"
-        f'<div style="height:8px;background:{markup.GREY}40">'
-        f'<div style="height:8px;width:{share:.1%};background:{colour}"></div></div>'
-        f'<span style="{markup.MONOSPACE}">{html.escape(meter["figures"])}</span>'
+        f'<div style="background:{markup.GREY}40"><div style="height:8px;display:flex;'
+        f'justify-content:end;width:{meter["n"]:.0%};background:{colour}">{red * bool(failed)}'
+        f'</div></div><span style="{markup.MONOSPACE}">{html.escape(figures)}</span>'
     )

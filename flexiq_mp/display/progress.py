@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-import time
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from flexiq_mp.display.terminal import Meter, TerminalBars, tqdm_core
@@ -39,12 +39,12 @@ class _Count:
         self.done = self.failed = 0
         self.total: int | None = None
         self.share: float | None = None
-        self._began, self._first_done, self._first_fraction = time.monotonic(), done, fraction
+        self._began, self._first_done, self._first_fraction = monotonic(), done, fraction
         self._seconds = 0.0
 
     def update(self, done: int, failed: int, total: int | None, fraction: float | None) -> None:
         if not self.done == self.total == done:  # A finished bar's clock stands still.
-            self._seconds = time.monotonic() - self._began
+            self._seconds = monotonic() - self._began
         if total is not None and done > total:
             total = None  # The caller's `total=` was too small.
         if total is not None:
@@ -56,14 +56,14 @@ class _Count:
         figures = self._figures(unit)
         layout = "{desc}: " if self.share is None else "{l_bar}{bar}| "
         # Rounded down, so that 100% means finished.
-        share = int(100 * (self.share or 0)) / 100
+        share = int(round(100 * (self.share or 0), 9)) / 100
         return {
             "prefix": label,
             "n": share,
             "total": None if self.share is None else 1,
             "bar_format": layout + figures,
             "figures": figures,
-            "failed": self.failed,
+            "failed_share": self.failed / max(1, self.done),
         }
 
     def _figures(self, unit: str) -> str:
@@ -94,7 +94,7 @@ class Bars:
             self.is_on = option is not False and sys.stderr is not None
         self._label = option if isinstance(option, str) else ""
         self._unit = unit
-        self._due = time.monotonic() + (_QUIET_SECONDS if option is None else 0)
+        self._due = monotonic() + (_QUIET_SECONDS if option is None else 0)
         self._counts: dict[str, _Count] = {}
         self._screen: TerminalBars | NotebookBars | None = None
 
@@ -107,7 +107,7 @@ class Bars:
         if name not in self._counts:
             self._counts[name] = _Count(done, fraction)
         self._counts[name].update(done, failed, total, fraction)
-        if time.monotonic() >= self._due:
+        if monotonic() >= self._due:
             self._draw()
 
     def close(self) -> None:
@@ -118,7 +118,7 @@ class Bars:
 
     def _draw(self) -> None:
         # A little early, or a caller that wakes at this very pace would miss every other turn.
-        self._due = time.monotonic() + 0.9 * REFRESH_SECONDS
+        self._due = monotonic() + 0.9 * REFRESH_SECONDS
         self._screen = self._screen or _new_screen()
         counts = self._counts
         meters = [counts[name].meter(self._label_of(name), self._unit) for name in self._shown()]

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-Meter = Mapping[str, Any]  # arguments of tqdm's `format_meter`
+Meter = Mapping[str, Any]  # for tqdm's `format_meter`, which lets other keys through
 
 _OWN_TQDM = "flexiq_mp_tqdm"
 # Not tqdm's lock: a log handler that writes through tqdm takes that one while it holds its own.
@@ -92,7 +92,8 @@ class TerminalBars:
     def close(self) -> None:
         with _screen:
             while self._bars:
-                self._bars.pop(0).close()
+                with contextlib.suppress(OSError):
+                    self._bars.pop(0).close()
 
 
 @contextlib.contextmanager
@@ -103,5 +104,7 @@ def bars_lifted() -> Iterator[bool]:
         # A module that another thread is still importing has no bars yet.
         in_use = [core for core in cores if getattr(getattr(core, "tqdm", None), "_instances", ())]
         for core in in_use:
-            lifted.enter_context(_bar_class(core).external_write_mode(nolock=True))
+            # Without tqdm's lock, which a Ctrl-C may have stranded; so a bar may open meanwhile.
+            with contextlib.suppress(RuntimeError):
+                lifted.enter_context(_bar_class(core).external_write_mode(nolock=True))
         yield bool(in_use)

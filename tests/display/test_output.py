@@ -1,0 +1,167 @@
+import contextlib
+import ctypes
+import io
+import logging
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import psutil
+import pytest
+from support import notes, run_script, start_script, wait_for_file, wait_until
+
+import flexiq_mp as fq
+
+PRELUDE = "import logging, sys, warnings; import flexiq_mp as fq; from support import *\nif True:"
+
+
+@pytest.fixture(autouse=True)
+def buffered(monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+
+
+def test_lines_arrive_whole_on_the_current_streams():
+    def talk(item):
+        print(item, "é" * (item * 37 % 9_000), "end")
+        print(item, "err", file=sys.stderr)
+
+    with (
+        contextlib.redirect_stdout(io.StringIO()) as out,
+        contextlib.redirect_stderr(io.StringIO()) as err,
+    ):
+        fq.map(talk, range(2_000), workers=2)
+    expected = {f"{item} {'é' * (item * 37 % 9_000)} end" for item in range(2_000)}
+    lines = out.getvalue().splitlines()
+    assert (len(lines), len(set(lines) - expected)) == (2_000, 0)
+    assert sorted(err.getvalue().splitlines()) == sorted(f"{item} err" for item in range(2_000))
+
+
+def test_lines_arrive_while_the_task_runs():
+    def talk(_):
+        print("python")
+        os.write(1, b"descriptor \xff\n")
+        subprocess.run(["echo", "subprocess"], check=True)
+        ctypes.CDLL(None).printf(b"native\n")
+        wait_for_file("seen")
+
+    with contextlib.redirect_stdout(io.StringIO()) as out, fq.Executor(workers=1) as executor:
+        executor.submit_map(talk, [1])
+        wait_until(lambda: "native\n" in out.getvalue(), timeout=10)
+        Path("seen").touch()
+    assert out.getvalue() == "python\ndescriptor \ufffd\nsubprocess\nnative\n"
+
+
+def test_a_stream_that_cannot_take_the_text():
+    ascii_only = io.TextIOWrapper(io.BytesIO(), "ascii")
+    with contextlib.redirect_stdout(ascii_only):
+        fq.map(print, ["é"])
+        assert ascii_only.buffer.getvalue() == b"\\xe9\n"
+        ascii_only.close()
+        assert fq.map(print, ["nobody reads this"]) == [None]
+
+
+def test_a_flood_waits_for_its_reader():
+    source = """
+        def flood(_):
+            for _ in range(1_500):
+                sys.stdout.write(("x" * 99 + "\\n") * 1_000)
+        fq.map(flood, [1])
+    """
+    with start_script(PRELUDE + source, text=False) as process:
+        received = largest = 0
+        while data := process.stdout.read1(16_384):
+            received += len(data)
+            if received < 140_000_000 and received % 1_000_000 < len(data):
+                largest = max(largest, psutil.Process(process.pid).memory_info().rss)
+    assert (process.returncode, received) == (0, 150_000_000)
+    assert 0 < largest < 80_000_000
+
+
+def test_records_go_once_to_the_callers_handlers_at_its_levels(caplog, capsys):
+    def talk(item):
+        log = logging.getLogger("model")
+        log.debug("debug %s", item)
+        log.info("info %s", item, extra={"shape": [2, 3], "odd": sys})
+        try:
+            raise KeyError(item)
+        except KeyError:
+            logging.exception("failed")
+
+    with caplog.at_level(logging.INFO, "model"):
+        fq.map(talk, [7])
+    info, error = caplog.records
+    assert (info.getMessage(), info.name, info.funcName) == ("info 7", "model", "talk")
+    assert info.shape == [2, 3] and info.odd == repr(sys) and info.process != os.getpid()
+    assert "KeyError: 7" in error.exc_text
+    caplog.clear()
+    fq.map(talk, [8])
+    assert caplog.messages == ["failed"]
+    assert capsys.readouterr() == ("", "")
+
+
+def test_long_records_stay_records(caplog, capsys):
+    sizes = [20_000] * 300 + [3_000_000]
+    fq.map(lambda size: logging.warning("x" * size), sizes, workers=2)
+    assert sorted(map(len, caplog.messages))[:-1] == sizes[:-1]
+    assert max(caplog.messages, key=len).endswith("(2,936,000 more characters)")
+    assert not any(capsys.readouterr())
+
+
+def test_a_module_that_sets_up_logging_on_import():
+    Path("model.py").write_text(
+        "import logging\n"
+        "log = logging.getLogger('model')\n"
+        "log.setLevel('INFO')\n"
+        "log.propagate = False\n"
+        "log.addHandler(logging.StreamHandler())\n"
+        "log.addHandler(logging.FileHandler('model.log'))\n"
+        "def fit(item): log.debug('fit %s', item)\n"
+    )
+    source = " import model; model.log.setLevel('DEBUG'); fq.map(model.fit, [1])"
+    assert run_script(PRELUDE + source) == ("", "fit 1\n")
+    assert notes("model.log") == ["fit 1"]
+
+
+def test_a_caller_without_handlers():
+    source = """
+        def talk(item):
+            logging.getLogger("model").info("info %s", item)
+            logging.getLogger("model").warning("warning %s", item)
+        fq.map(talk, [1])
+        set_up = lambda: logging.basicConfig(level="INFO", format="own %(message)s")
+        with fq.Executor(workers=1, initializer=set_up) as executor:
+            executor.submit_map(talk, [2])
+    """
+    assert run_script(PRELUDE + source) == ("", "warning 1\nown info 2\nown warning 2\n")
+
+
+def test_warnings_keep_their_class_in_every_call():
+    for _ in range(2):  # The second time, the worker has given this warning before.
+        with pytest.warns(ResourceWarning, match="leak") as caught:
+            fq.map(lambda _: warnings.warn("leak", ResourceWarning, stacklevel=1), [1], workers=1)
+        assert caught[0].filename == __file__
+
+
+def test_warnings_obey_the_callers_filters():
+    Path("old.py").write_text(
+        "import warnings\ndef call(): warnings.warn('internal', DeprecationWarning)\n"
+    )
+    source = """
+        import old
+        class Drift(UserWarning):
+            def __init__(self, *, amount): self.amount = amount
+            def __str__(self): return f"by {self.amount}"
+        def talk(item):
+            old.call()
+            warnings.warn(Drift(amount=3))
+            warnings.warn("unwanted")
+        warnings.filterwarnings("ignore", "unwanted")
+        fq.map(talk, range(100), workers=2)
+        warnings.simplefilter("ignore", Drift)
+        fq.map(talk, range(100), workers=2)
+    """
+    _, err = run_script(PRELUDE + source)
+    assert err.count("Drift: by 3") == 1
+    assert "internal" not in err and "unwanted" not in err
