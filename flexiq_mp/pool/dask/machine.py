@@ -1,0 +1,168 @@
+"""One Dask worker, as the coordinator's thread sees it: what it knows, and what it is running."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import deque
+from functools import partial
+
+from flexiq_mp.channel.messages import Context, JobSpec, Order
+from flexiq_mp.parcels import ErrorRecord, Fault
+from flexiq_mp.pool.briefing import Briefing
+from flexiq_mp.pool.dask import wire
+from flexiq_mp.pool.dask.cluster import Member
+from flexiq_mp.pool.dask.modules import Luggage
+from flexiq_mp.pool.dask.suspects import Suspects
+from flexiq_mp.pool.protocol import Batch, Job, Listener, Outcome
+from flexiq_mp.pool.reactor import Reactor
+
+_STOP_SECONDS = 2.0  # A frozen machine must not hold up a cancel until Dask gives up on it.
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class _Trip:
+    """A batch, and its items that are still unaccounted for."""
+
+    batch: Batch
+    luggage: Luggage
+    thread: int
+    start: int
+    stop: int
+    needs_solitude: bool
+
+
+class Machine:
+    def __init__(
+        self, member: Member, reactor: Reactor, listener: Listener, suspects: Suspects
+    ) -> None:
+        self.member = member
+        self._reactor = reactor
+        self._listener = listener
+        self._suspects = suspects
+        self._briefing = Briefing()
+        self._packages_sent: dict[int, int] = {}  # by job
+        self._tickets = itertools.count()
+        self._sent: dict[int, _Trip] = {}
+        self._held: deque[_Trip] = deque()  # only while a prime suspect is here
+        self._unsaid: deque[tuple[Batch, Outcome]] = deque()
+
+    def send(self, thread: int, batch: Batch, luggage: Luggage) -> None:
+        stop = self._suspects.safe_stop(batch.task, batch.start, batch.stop)
+        if stop < batch.stop:
+            self._say_later(batch, Outcome(False, returned=[(stop, batch.stop)]))
+        is_prime = self._suspects.is_prime(batch.task, batch.start)
+        self._held.append(_Trip(batch, luggage, thread, batch.start, stop, is_prime))
+        self._release()
+
+    def stop(self, batch: Batch) -> None:
+        for ticket, trip in self._sent.items():
+            if trip.batch is batch:
+                self.member.wire.send(wire.Stop(ticket))
+                self._reactor.call_later(_STOP_SECONDS, partial(self._give_up, ticket))
+        for trip in [trip for trip in self._held if trip.batch is batch]:
+            self._held.remove(trip)
+            self._say_later(batch, _returned(trip))
+        self._release()
+
+    def forget(self, job: Job) -> None:
+        if self._packages_sent.pop(job.spec.key, None) is not None:
+            self._briefing.forget(job.spec.key)
+            self.member.wire.send(*self._briefing.take_unsent())
+            self.member.has_jobs = bool(self._packages_sent)
+
+    def on_answer(self, ticket: int, outcome: Outcome) -> None:
+        if (trip := self._sent.get(ticket)) is None:
+            return  # We gave up on it.
+        if outcome.final:
+            del self._sent[ticket]
+            self._release()
+        else:
+            trip.start += sum(b.stop - b.start for b in outcome.results) + len(outcome.faults)
+            trip.stop -= sum(stop - start for start, stop in outcome.returned)
+        self._say(trip.batch, outcome)
+
+    def on_loss(self) -> None:
+        """Its batches run elsewhere, uncharged, unless one item is plainly the cause."""
+        sent, held = list(self._sent.values()), list(self._held)
+        self._sent.clear()
+        self._held.clear()
+        # Also a batch that was sent ahead: it may have started before we heard of the one before.
+        for trip in sent:
+            self._suspects.note_loss(trip.batch.task, trip.start, trip.stop)
+        if sum(trip.stop - trip.start for trip in sent) == 1:
+            lone = next(trip for trip in sent if trip.start < trip.stop)
+            if self._suspects.is_prime(lone.batch.task, lone.start):
+                sent.remove(lone)
+                self._say(lone.batch, self._blame(lone))
+        for trip in sent + held:
+            self._say(trip.batch, _returned(trip))
+
+    def silence(self) -> None:
+        """No further outcome may reach the listener."""
+        self._sent.clear()
+        self._unsaid.clear()
+
+    def _give_up(self, ticket: int) -> None:
+        if ticket in self._sent:
+            self.on_answer(ticket, _returned(self._sent[ticket]))
+
+    def _blame(self, trip: _Trip) -> Outcome:
+        task, at = trip.batch.task, trip.start
+        self._suspects.convict(task, at)
+        message = (
+            f"{self._suspects.losses(task, at)} Dask workers were lost while they had this item;"
+            f" the last one, at {self.member.address}, had no other"
+        )
+        # Not marked as a crash, which would earn it two more machines.
+        return Outcome(True, faults=[Fault(at, ErrorRecord("WorkerCrashedError", message))])
+
+    def _release(self) -> None:
+        while self._held:
+            first = next(iter(self._sent.values()), None)
+            if first and (first.needs_solitude or self._held[0].needs_solitude):
+                return
+            self._start(self._held.popleft())
+
+    def _start(self, trip: _Trip) -> None:
+        batch, ticket = trip.batch, next(self._tickets)
+        if trip.stop < batch.stop:
+            blocks = [block for block in batch.blocks if block.start < trip.stop]
+            batch = dataclasses.replace(batch, stop=trip.stop, blocks=blocks)
+        *news, order = self._briefing.messages_for(batch, ticket)
+        assert isinstance(order, Order)
+        self._sent[ticket] = trip
+        self.member.has_jobs = True
+        self.member.wire.send(
+            *(_portable(each) if isinstance(each, JobSpec) else each for each in news),
+            *self._unsent_modules(batch.task.job, trip.luggage),
+            wire.Start(trip.thread, batch.patience, order),
+        )
+
+    def _unsent_modules(self, job: int, luggage: Luggage) -> list[wire.Modules]:
+        sent = self._packages_sent.get(job)
+        if sent == len(luggage.packages):
+            return []
+        self._packages_sent[job] = len(luggage.packages)
+        return [wire.Modules(job, luggage.home, list(luggage.packages.values())[sent:])]
+
+    def _say_later(self, batch: Batch, outcome: Outcome) -> None:
+        self._unsaid.append((batch, outcome))
+        self._reactor.post(self._catch_up)
+
+    def _say(self, batch: Batch, outcome: Outcome) -> None:
+        self._unsaid.append((batch, outcome))  # It must not overtake earlier news of its batch.
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        while self._unsaid:
+            self._listener.on_outcome(*self._unsaid.popleft())
+
+
+def _portable(spec: JobSpec) -> JobSpec:
+    """The caller's directory and path mean nothing there, and its environment may hold secrets."""
+    return spec._replace(context=Context(logs=spec.context.logs))
+
+
+def _returned(trip: _Trip) -> Outcome:
+    return Outcome(True, returned=[(trip.start, trip.stop)] if trip.start < trip.stop else [])

@@ -1,0 +1,97 @@
+import contextlib
+import logging
+import os
+import subprocess
+import sys
+
+import distributed
+import pytest
+from support import wait_until
+
+import flexiq_mp as fq
+from flexiq_mp.dask import DaskPool
+
+HOST = "127.0.0.1"
+
+
+@contextlib.contextmanager
+def _client_of_new_cluster(workers):
+    with (
+        distributed.LocalCluster(
+            n_workers=workers,
+            threads_per_worker=1,
+            host=HOST,
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard": False, "dashboard_address": f"{HOST}:0"},
+            silence_logs=logging.CRITICAL,
+        ) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.fixture(scope="module")
+def client():
+    """Two workers of one thread each, which tests must leave alive."""
+    with _client_of_new_cluster(2) as client:
+        yield client
+
+
+@pytest.fixture(params=["local", "dask"])
+def new_executor(request, client):
+    """Makes executors with two slots."""
+
+    def new_executor(store=None, **options):
+        if request.param == "local":
+            return fq.Executor(store, workers=2, **options)
+        executor = fq.Executor(store, pool=DaskPool(client), **options)
+        wait_until(lambda: executor.stats().workers == 2)
+        return executor
+
+    return new_executor
+
+
+class Farm:
+    """A cluster whose workers share no directory, path or temporary folder with the test."""
+
+    def __init__(self, client, folder):
+        self.client = client
+        self.processes = []
+        self._folder = folder
+
+    def add(self, threads=1):
+        home = self._folder / f"machine-{len(self.processes)}"
+        home.mkdir(parents=True)
+        command = [sys.executable, "-m", "distributed.cli.dask_worker"]
+        command += [self.client.scheduler.address, "--host", HOST, "--nthreads", str(threads)]
+        command += ["--no-nanny", "--no-dashboard", "--dashboard-address", f"{HOST}:0"]
+        environment = {**os.environ, "TMPDIR": str(home), "PYTHONPATH": ""}
+        self.processes.append(subprocess.Popen(command, cwd=home, env=environment))
+        return self.processes[-1]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+
+
+@contextlib.contextmanager
+def _farm(folder):
+    with _client_of_new_cluster(0) as client, contextlib.closing(Farm(client, folder)) as farm:
+        yield farm
+
+
+@pytest.fixture
+def farm(tmp_path_factory):
+    """Starts with no workers."""
+    with _farm(tmp_path_factory.mktemp("farm")) as farm:
+        yield farm
+
+
+@pytest.fixture(scope="module")
+def remote(tmp_path_factory):
+    """The client of one such worker with two threads, which tests must leave alive."""
+    with _farm(tmp_path_factory.mktemp("farm")) as farm:
+        farm.add(threads=2)
+        farm.client.wait_for_workers(1, timeout=30)
+        yield farm.client

@@ -1,0 +1,120 @@
+"""Dask workers and schedulers that come and go."""
+
+import os
+import signal
+import time
+
+import dask
+import pytest
+from support import note, notes, wait_for_file, wait_until
+
+import flexiq_mp as fq
+from flexiq_mp.channel.messages import TaskSpec
+from flexiq_mp.dask import DaskPool
+from flexiq_mp.parcels import Parcel
+from flexiq_mp.pool.dask.suspects import Suspects
+
+
+def test_a_run_waits_for_workers_uses_new_ones_and_outlives_a_killed_one(farm, tmp_path, capsys):
+    started, go = tmp_path / "started", tmp_path / "go"
+
+    def work(x):
+        if x >= 50:
+            note(started, os.getppid())
+            wait_for_file(go)
+        return x
+
+    with fq.Executor(pool=DaskPool(farm.client)) as executor:
+        run = executor.submit_map(work, range(100))
+        wait_until(lambda: "has no workers; waiting" in capsys.readouterr().err)
+        first = farm.add()
+        wait_until(lambda: notes(started))
+        second = farm.add()
+        wait_until(lambda: str(second.pid) in notes(started))
+        assert executor.stats().workers == 2
+        first.kill()
+        wait_until(lambda: executor.stats().workers == 1)
+        go.touch()
+        assert run.result() == list(range(100))
+        assert run.status().node("work").attempts == 100
+
+
+def test_a_frozen_machine_does_not_hold_up_a_cancel_and_serves_again_later(farm, tmp_path):
+    machine = farm.add()
+    with fq.Executor(pool=DaskPool(farm.client)) as executor:
+        run = executor.submit_map(lambda path: note(path) and time.sleep(60), [tmp_path / "ran"])
+        wait_until(lambda: notes(tmp_path / "ran"))
+        machine.send_signal(signal.SIGSTOP)
+        try:
+            run.cancel()
+            wait_until(lambda: not executor.stats().parents[0].running)
+        finally:
+            machine.send_signal(signal.SIGCONT)
+        assert run.wait(30).state == "cancelled"
+        assert fq.map(abs, [-1], executor=executor) == [1]
+
+
+def test_an_item_that_kills_machines_ends_and_no_other_does(farm):
+    def work(x):
+        if x == 150:
+            os.kill(os.getppid(), signal.SIGKILL)
+            time.sleep(60)
+        return x
+
+    for _ in range(5):
+        farm.add(threads=2)
+    with fq.Executor(pool=DaskPool(farm.client)) as executor:
+        results = fq.map(work, range(400), executor=executor, on_error="collect")
+    failure = results.pop(150)
+    assert results == [x for x in range(400) if x != 150]
+    assert isinstance(failure.exception, fq.WorkerCrashedError)
+    assert "Dask workers were lost" in str(failure.exception)
+
+
+def test_batches_are_cut_around_items_that_were_lost_twice():
+    task, suspects = TaskSpec(1, 1, "step", "map", Parcel(b"")), Suspects()
+    suspects.note_loss(task, 10, 30)
+    assert suspects.safe_stop(task, 0, 100) == 100
+    suspects.note_loss(task, 20, 40)
+    assert [suspects.safe_stop(task, start, 100) for start in (0, 20, 29, 30)] == [20, 21, 30, 100]
+    assert suspects.safe_stop(task._replace(key=2), 20, 100) == 100
+    suspects.note_loss(task, 25, 26)
+    assert [at for at in range(100) if suspects.is_prime(task, at)] == [25]
+    suspects.convict(task, 25)
+    assert [suspects.safe_stop(task, start, 100) for start in (0, 25, 26)] == [25, 26, 100]
+
+
+def test_a_lost_scheduler_is_an_error_and_the_run_resumes_locally(farm, tmp_path):
+    ran, go = tmp_path / "ran", tmp_path / "go"
+
+    def work(x):
+        note(ran, x)
+        if x == 5:
+            wait_for_file(go)
+        return x
+
+    farm.add()
+    with fq.Executor("job.db", pool=DaskPool(farm.client)) as executor:
+        run = executor.submit_map(work, range(10), run_id="job")
+        wait_until(lambda: run.status().node("work").completed == 5)
+        farm.client.sync(farm.client.cluster.scheduler.close)
+        with pytest.raises(fq.PoolError, match="lost the Dask scheduler at tcp://127"):
+            run.result()
+        assert run.status().state == "interrupted"
+        with pytest.raises(fq.PoolError):
+            executor.submit_map(abs, [1])
+    with dask.config.set({"distributed.comm.timeouts.connect": "10ms"}):
+        farm.client.cluster.close()  # It would try to reach its scheduler for 30 s.
+    go.touch()
+    assert fq.map(work, range(10), store="job.db", run_id="job", workers=1) == list(range(10))
+    assert [notes(ran).count(str(x)) for x in range(5)] == [1] * 5
+
+
+def test_a_client_that_is_closed_ends_the_runs(farm):
+    with fq.Executor(pool=DaskPool(farm.client)) as executor:
+        run = executor.submit_map(abs, [1])
+        farm.client.close()
+        with pytest.raises(fq.PoolError, match="has been closed"):
+            run.result()
+    with pytest.raises(fq.PoolError, match="client is closed"):
+        fq.Executor(pool=DaskPool(farm.client))
