@@ -12,7 +12,6 @@ HOMES = {
     "rebuild": "flexiq_mp.payload.recipes",
     "refill": "flexiq_mp.payload.recipes",
     "result_of": "flexiq_mp.workflow",
-    "row_task": "flexiq_mp.tabular.tasks",
 }
 
 

@@ -111,4 +111,4 @@ class CsvJob:
         if not self._job["collect"]:
             raise_failure(call.failure(letter))
         assert self._writer
-        self._writer.reject(*self.source.rows.locate(letter.at), call.failure(letter).exception)
+        self._writer.reject(*self.source.rows.locate(letter.at), str(letter.error))

@@ -29,17 +29,15 @@ class OutputPipe:
     def pause(self, paused: bool) -> None:
         watched = not paused and not self._is_at_end
         if watched and not self._is_watched:
-            self._reactor.watch(self._descriptor, lambda _: self._read())
+            self._reactor.watch(self._descriptor, lambda _: self.read())
         elif self._is_watched and not watched:
             self._reactor.unwatch(self._descriptor)
         self._is_watched = watched
 
-    def drain(self) -> None:
-        """Pass on all that has been written, even half a line."""
-        self._read()
+    def pass_on_half_line(self) -> None:
         self._pass_on(len(self._partial))
 
-    def _read(self) -> None:
+    def read(self) -> None:
         try:
             data = os.read(self._descriptor, _READ_SIZE)
         except BlockingIOError:

@@ -76,6 +76,12 @@ class WorkerProcess:
         for pipe in self._pipes:
             pipe.pause(paused)
 
+    def drain_output(self, *, half_lines: bool = False) -> None:
+        for pipe in self._pipes:
+            pipe.read()
+            if half_lines:
+                pipe.pass_on_half_line()
+
     @property
     def pid(self) -> int:
         return self._popen.pid
@@ -103,8 +109,7 @@ class WorkerProcess:
         with contextlib.suppress(EOFError, BlockingIOError):
             while True:
                 self._receive()
-        for pipe in self._pipes:
-            pipe.drain()
+        self.drain_output(half_lines=True)
         self.is_gone = True
         self._reactor.unwatch(self._link.fileno())
         self.pause_output(True)
@@ -180,9 +185,6 @@ class WorkerProcess:
 
     def _receive(self) -> None:
         for report in self._link.receive():
-            if report.final:
-                for pipe in self._pipes:
-                    pipe.drain()  # What a task printed goes before its result.
             self._watcher.on_report(self, report)
 
 

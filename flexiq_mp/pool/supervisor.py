@@ -98,6 +98,9 @@ class Supervisor:
             return
         self._strikes = 0
         flight = self._flights[0]
+        # What a task printed goes before its result; but the next item may be in mid-line.
+        goes_on = len(self._flights) > 1 and self._flights[1].batch.job is flight.batch.job
+        process.drain_output(half_lines=report.final and not goes_on)
         if report.final:
             self._flights.popleft()
             self._last_job = flight.batch.job
@@ -197,9 +200,9 @@ class Supervisor:
     def _is_excused(self, process: WorkerProcess) -> bool:
         """An item that waited for us, as under Ctrl-Z, is given its time again, once."""
         started = process.cell.words[cell.STARTED_NS] / 1e9
-        held_up_at = time.monotonic() if self._is_paused else process.held_up_at
-        if is_excused := self._excused_at < started < held_up_at:
-            self._excused_at = held_up_at
+        process.drain_output()
+        if is_excused := self._excused_at < started < process.held_up_at:
+            self._excused_at = process.held_up_at
         return is_excused
 
     def _on_timer(self) -> None:

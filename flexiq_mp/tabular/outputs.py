@@ -34,8 +34,6 @@ class Shape(NamedTuple):
 
 
 BLANK: Output = (json.dumps(Shape(read=0, blank=1)), b"")
-# Holds a failed row's place in a list of outputs; it is neither written nor counted.
-FAILED: Output = (json.dumps(Shape(read=0)), b"")
 
 
 @lru_cache(maxsize=1024)

@@ -38,11 +38,10 @@ class RejectsWriter:
         self._row_of = row_reader(layout)
         self._header = column_names([*layout["columns"], "line", "error"])
 
-    def add(self, record: str, line: int, error: BaseException) -> None:
+    def add(self, record: str, line: int, reason: str) -> None:
         if self._header:
             self._write([*self._header])
             self._header = []
-        reason = f"{type(error).__name__}: {error}".removesuffix(": ")
         self._write([*self._row_of(record).values(), line, reason])
 
     def commit(self) -> None:

@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from flexiq_mp.stored import stored_name
 from flexiq_mp.tabular.formatting import is_formula, join_cells, may_hold_formula, quoting_check
 from flexiq_mp.tabular.outputs import BLANK, Formatter, Style
 from flexiq_mp.tabular.rows import Layout, Row, cell_splitter, fit_cells
 
 
-@stored_name
 def row_task(
     fn: Callable[[Row], Any], layout: Layout, style: Style | None = None
 ) -> Callable[[str], Any]:

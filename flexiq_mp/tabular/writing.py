@@ -10,6 +10,7 @@ from operator import itemgetter
 from typing import Self
 
 from flexiq_mp.errors import CsvError
+from flexiq_mp.status import ShownAsHtml
 from flexiq_mp.tabular import checks
 from flexiq_mp.tabular.formatting import format_line
 from flexiq_mp.tabular.outputs import Output, Style, decode_shape, unknown_keys_error
@@ -20,7 +21,7 @@ from flexiq_mp.tabular.target import Target, delimiter_for, is_source, is_stream
 
 
 @dataclass(frozen=True)
-class CsvReport:
+class CsvReport(ShownAsHtml):
     """What became of a file's rows. Blank rows do not count as read; rejected ones do."""
 
     rows_read: int = 0
@@ -125,10 +126,10 @@ class CsvWriter:
         self._target.write(b"".join(lines))
         return [(at, errors[shape]) for at, (shape, _) in enumerate(outputs) if shape in errors]
 
-    def reject(self, record: str, line: int, error: BaseException) -> None:
+    def reject(self, record: str, line: int, reason: str) -> None:
         """Add a failed row to the rejects. Give them in input order."""
         assert self._rejects is not None, "needs collect=True"
-        self._rejects.add(record, line, error)
+        self._rejects.add(record, line, reason)
         self._counts["rejected"] += 1
 
     def commit(self) -> CsvReport:

@@ -26,7 +26,7 @@ class Calls:
         if function != self._function:
             self._function = None
             is_named = isinstance(function, str)
-            parcel = self._scope._catalog.stored(function) if is_named else Parcel(function)
+            parcel = self._scope.definition(function) if is_named else Parcel(function)
             self._loaded, self._function = self._scope.load(parcel), function
         if not names:
             return self._loaded(*values)

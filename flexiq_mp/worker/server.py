@@ -73,6 +73,8 @@ class Server:
         if job is self._current_job:
             self._current_job = None
             sys.modules["__main__"] = self._own_main
+        if job.scope:
+            job.scope.close()
 
     def _run(self, order: Order) -> None:
         task = self._tasks[order.task]

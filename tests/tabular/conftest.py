@@ -2,7 +2,6 @@ import itertools
 
 import pytest
 
-from flexiq_mp.tabular.outputs import FAILED
 from flexiq_mp.tabular.reading import CsvReader
 from flexiq_mp.tabular.tasks import row_task
 from flexiq_mp.tabular.writing import CsvWriter
@@ -43,15 +42,17 @@ def convert(save, tmp_path):
         ):
             task = row_task(fn, reader.layout, writer.style)
             for chunk in reader:
-                outputs, failures = [], []
+                outputs, failures = {}, {}
                 for position, record in enumerate(chunk.records):
                     try:
-                        outputs.append(task(record))
+                        outputs[position] = task(record)
                     except Exception as error:
-                        outputs.append(FAILED)
-                        failures.append((position, error))
-                for position, error in sorted(failures + writer.write(outputs)):
-                    writer.reject(chunk.records[position], chunk.line_of(position), error)
+                        failures[position] = error
+                for at, error in writer.write(list(outputs.values())):
+                    failures[list(outputs)[at]] = error
+                for position, error in sorted(failures.items()):
+                    reason = f"{type(error).__name__}: {error}".removesuffix(": ")
+                    writer.reject(chunk.records[position], chunk.line_of(position), reason)
             writer.commit()
         return writer
 

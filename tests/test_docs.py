@@ -1,0 +1,30 @@
+import re
+from pathlib import Path
+
+import pytest
+from support import run_script
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+
+
+def test_the_readmes_example_runs_and_resumes():
+    assert run_script(examples("README.md")) == ("5035\n", "")
+    out, err = run_script(examples("README.md"))
+    assert out == "5035\n" and "reusing 50 finished results" in err
+
+
+def test_the_guides_examples_run():
+    source = examples("docs/guide.md")
+    assert source.count("assert ") > 10
+    assert "Traceback" not in run_script(source)[1]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
