@@ -6,19 +6,20 @@ import contextlib
 import functools
 from collections.abc import Iterator, Mapping
 from queue import Empty
-from typing import Any
+from typing import Any, NoReturn
 
 from flexiq_mp.api.freeing import Freeing
 from flexiq_mp.api.host import Launch
 from flexiq_mp.api.inbox import Inbox, Results
 from flexiq_mp.api.recipe import Recipe
+from flexiq_mp.api.run import raise_failure
 from flexiq_mp.api.sources import SequenceSource, Source
 from flexiq_mp.api.venue import Venue
 from flexiq_mp.api.window import Window
 from flexiq_mp.coordinator.handle import News
 from flexiq_mp.display import output
 from flexiq_mp.display.progress import REFRESH_SECONDS, Bars
-from flexiq_mp.errors import FlexiqError
+from flexiq_mp.errors import FlexiqError, NotRunError
 from flexiq_mp.parcels import DeadLetter
 from flexiq_mp.records import Feed
 from flexiq_mp.scheduling.ranges import IndexSet
@@ -45,6 +46,7 @@ class Call:
         self._lazy = lazy
         self._window = Window(counts_results=lazy)
         self._delivered = 0
+        self._has_recorded_cause = False
         self._source_error: Exception | None = None
 
     def open(self, recipe: Recipe, on_change: str) -> None:
@@ -94,6 +96,13 @@ class Call:
     def failure(self, letter: DeadLetter) -> Failure:
         return self._failure_of(letter)
 
+    def stop_at(self, letter: DeadLetter, *, unpickle: bool = True) -> NoReturn:
+        """Raise for a dead letter, which says all that the store needs to know about this end."""
+        self._has_recorded_cause = True
+        if unpickle:
+            raise_failure(self.failure(letter))
+        raise NotRunError(str(letter.error))
+
     def delivered(self, start: int, count: int, *, failed: bool = False) -> None:
         self._delivered += count
         if self.freeing and (self.freeing.outcomes or not failed):  # A retry needs the item.
@@ -117,8 +126,7 @@ class Call:
         if self.freeing:
             self.freeing.flush()
         if isinstance(error, Exception) and not isinstance(error, BrokenPipeError):
-            is_recorded = self.is_started and self.inbox.failed
-            self.launch.stop(RunState.FAILED, None if is_recorded else error)
+            self.launch.stop(RunState.FAILED, None if self._has_recorded_cause else error)
         else:
             self.launch.stop(RunState.INTERRUPTED)
         self._close()

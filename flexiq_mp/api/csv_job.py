@@ -13,7 +13,6 @@ from flexiq_mp.api.call import Call
 from flexiq_mp.api.csv_source import CsvSource
 from flexiq_mp.api.host import Launch
 from flexiq_mp.api.inbox import Results
-from flexiq_mp.api.run import raise_failure
 from flexiq_mp.display.text import counted, say
 from flexiq_mp.parcels import DeadLetter
 from flexiq_mp.store import runs
@@ -62,7 +61,8 @@ def with_absolute_paths(job: Mapping[str, Any]) -> dict[str, Any]:
 class CsvJob:
     """Opens the files of `job`: its options, `source`, and to write, `target` and `collect`."""
 
-    def __init__(self, launch: Launch, job: Mapping[str, Any]) -> None:
+    def __init__(self, launch: Launch, job: Mapping[str, Any], *, is_callers: bool = True) -> None:
+        self._is_callers = is_callers
         self._launch = launch
         self._job = job
         self._writer: CsvWriter | None = None
@@ -109,6 +109,6 @@ class CsvJob:
 
     def _reject(self, call: Call, letter: DeadLetter) -> None:
         if not self._job["collect"]:
-            raise_failure(call.failure(letter))
+            call.stop_at(letter, unpickle=self._is_callers)
         assert self._writer
         self._writer.reject(*self.source.rows.locate(letter.at), str(letter.error))

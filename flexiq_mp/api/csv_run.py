@@ -118,7 +118,7 @@ def _drive(venue: Venue, launch: Launch) -> None:
     call = None
     try:
         record = venue.store.read(queries.outline, launch.claim.run)
-        with CsvJob(launch, record.settings["csv"]) as files:
+        with CsvJob(launch, record.settings["csv"], is_callers=False) as files:
             if record.nodes[0].progress.total or record.nodes[0].progress.sealed:
                 on_change = record.settings["on_change"]
                 Resumption(launch.claim, launch.scope, None, on_change).square(files.source)

@@ -11,7 +11,7 @@ from flexiq_mp.api.call import Call
 from flexiq_mp.api.call_options import CallKeywords, CallOptions
 from flexiq_mp.api.inbox import Results
 from flexiq_mp.api.recipe import Recipe
-from flexiq_mp.api.run import Run, raise_failure, run_of
+from flexiq_mp.api.run import Run, run_of
 from flexiq_mp.api.sources import source_of
 from flexiq_mp.records import NodeKind
 
@@ -78,7 +78,7 @@ def _collect(
                 results += piece.values
                 call.delivered(piece.start, len(piece.values))
             elif options.raises:
-                raise_failure(call.failure(piece))
+                call.stop_at(piece)
             else:
                 results.append(call.failure(piece))
                 call.delivered(piece.at, 1, failed=True)
@@ -104,7 +104,7 @@ def stream(
                 finally:
                     call.delivered(piece.start, len(piece.values) - length_hint(values))
             elif options.raises:
-                raise_failure(call.failure(piece))
+                call.stop_at(piece)
             else:
                 failure = call.failure(piece)
                 call.delivered(piece.at, 1, failed=True)

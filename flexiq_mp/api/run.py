@@ -151,6 +151,8 @@ class Run:
         launch.live_functions = self._launch.live_functions if self._launch else {}
         try:
             launch.claim.take(self._key)
+            if not revive and not self._store.read(queries.to_serve, self._key):
+                raise NotRunError(f"run {self.id!r} no longer waits for a worker")
             record = self._outline()
             if host := self._venue.host:
                 host.check(has_timeout=any(n.plan.options.task_timeout for n in record.nodes))
@@ -238,12 +240,12 @@ class Run:
     def _raise_cause(
         self, status: RunStatus, step: str | None, index: int | None = None
     ) -> NoReturn:
-        culprit = step and _failed_at_or_above(status, step)
-        if culprit:
+        error = self._store.read(queries.ending, self._key)[0]
+        if not error and (culprit := step and _failed_at_or_above(status, step)):
             node = self._node(culprit)
             for failure in self._failures(node, index, limit=1) or self._failures(node, limit=1):
                 raise_failure(failure)
-        error = (culprit and node.progress.error) or self._store.read(queries.ending, self._key)[0]
+            error = node.progress.error
         if error:
             raise self._scope.load_error(error)
         what = f"step {step!r} is {status.steps[step].state}, and " if step else ""

@@ -77,9 +77,12 @@ def to_cancel(tx: Transaction) -> list[int]:
     return [key for (key,) in tx.rows("SELECT key FROM runs WHERE cancel_requested")]
 
 
-def to_serve(tx: Transaction) -> list[int]:
-    open_states = "state IN ('pending', 'running', 'interrupted')"
-    return [key for (key,) in tx.rows(f"SELECT key FROM runs WHERE served AND {open_states}")]
+def to_serve(tx: Transaction, only: int | None = None) -> list[int]:
+    rows = tx.rows(
+        "SELECT key FROM runs WHERE served AND state IN ('pending', 'running', 'interrupted')"
+        + ("" if only is None else f" AND key = {only:d}")
+    )
+    return [key for (key,) in rows]
 
 
 def unfinished_named(tx: Transaction, name: str) -> list[tuple[int, str]]:
