@@ -17,10 +17,12 @@ from typing import Any, TextIO
 from flexiq_mp.channel.messages import NOTICE_MARK
 from flexiq_mp.display.progress import in_notebook, is_terminal
 from flexiq_mp.display.terminal import bars_lifted
+from flexiq_mp.display.text import say
 
 _BACKLOG_CHARACTERS = 1 << 20
 _ENTRY_CHARACTERS = 128  # what an entry weighs apart from its text
 _LARGE_TEXT = 1 << 15
+_NOTEBOOK_CHARACTERS = 10_000_000
 
 
 class _Printer:
@@ -72,6 +74,7 @@ class Sink:
     def __init__(self) -> None:
         self._context = contextvars.copy_context()
         self._warned: dict[str, dict[Any, Any]] = {}  # by file
+        self._room_in_notebook = _NOTEBOOK_CHARACTERS
 
     def write(self, stream: int, text: str) -> None:
         _printer.put(self, stream, text)
@@ -81,7 +84,7 @@ class Sink:
 
     def show(self, stream: int, text: str) -> None:
         if stream == 1 and not is_terminal(sys.stdout):  # A pipe that stalls must not stall a bar.
-            self._context.run(_write, sys.stdout, text)
+            self._context.run(self._print, sys.stdout, text)
             return
         with bars_lifted() as has_bars:
             if has_bars and not text.endswith("\n") and is_terminal(sys.stderr):
@@ -90,7 +93,7 @@ class Sink:
 
     def _show(self, file: TextIO, text: str) -> None:
         plain, *notices = text.split(NOTICE_MARK)
-        _write(file, plain)
+        self._print(file, plain)
         for notice in notices:
             line, _, plain = notice.partition("\n")
             try:
@@ -99,7 +102,16 @@ class Sink:
                 Exception
             ):  # Another writer cut into it, or the caller's filter or handler failed.
                 plain = notice
-            _write(file, plain)
+            self._print(file, plain)
+
+    def _print(self, file: TextIO, text: str) -> None:
+        if not in_notebook(file):
+            _write(file, text)
+        elif self._room_in_notebook > 0:  # The kernel and the browser keep all that a cell shows.
+            self._room_in_notebook -= len(text)
+            _write(file, text)
+            if self._room_in_notebook <= 0:
+                say(f"tasks printed {_NOTEBOOK_CHARACTERS:,} characters; the rest is not shown")
 
     def _pass_on(self, notice: str) -> None:
         import json

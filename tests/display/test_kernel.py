@@ -142,6 +142,13 @@ def test_output_reaches_the_cell_that_started_the_run(kernel):
     assert not kernel.contents(waiting, "stream")
 
 
+def test_a_flood_is_cut_short(kernel):
+    cell = kernel.run("fq.map(lambda _: print('x' * 9_999), range(3_000), progress=False);")
+    assert 10_000_000 <= len(kernel.printed(cell)) < 10_100_000
+    assert kernel.printed(cell, "stderr").count("the rest is not shown") == 1
+    assert kernel.printed(kernel.run("fq.map(print, ['next'], progress=False);")) == "next\n"
+
+
 @pytest.mark.parametrize(
     "first", ["import ipywidgets, tqdm.auto", "sys.modules['ipywidgets'] = None"]
 )

@@ -141,7 +141,7 @@ def test_warnings_keep_their_class_in_every_call():
     for _ in range(2):  # The second time, the worker has given this warning before.
         with pytest.warns(ResourceWarning, match="leak") as caught:
             fq.map(lambda _: warnings.warn("leak", ResourceWarning, stacklevel=1), [1], workers=1)
-        assert caught[0].filename == __file__
+        assert caught.pop(ResourceWarning).filename == __file__
 
 
 def test_warnings_obey_the_callers_filters():
