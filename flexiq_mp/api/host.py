@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import atexit
-import logging
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from flexiq_mp import system
 from flexiq_mp.api.errands import Errands
-from flexiq_mp.channel.messages import Context, Limits, LogSettings
+from flexiq_mp.channel.messages import Limits
 from flexiq_mp.coordinator.active import ActiveRun
 from flexiq_mp.coordinator.handle import RunHandle
 from flexiq_mp.coordinator.loop import Coordinator
 from flexiq_mp.display import output
+from flexiq_mp.display.text import counted, say
 from flexiq_mp.errors import ExecutorClosedError, NotRunError, OptionError
 from flexiq_mp.options import DEFAULT_QUEUE, Throttle
 from flexiq_mp.pool.local import LocalPool
 from flexiq_mp.pool.protocol import Pool
 from flexiq_mp.status import RunState
-from flexiq_mp.worker.capture import handler_identity
 
 NO_THROTTLE = {DEFAULT_QUEUE: Throttle()}
 _STOP_SECONDS = 5.0
@@ -143,23 +140,6 @@ def thread_share(workers: int) -> int:
     return max(1, system.usable_cpus() // max(1, workers))
 
 
-def current_context(settings: Mapping[str, Any]) -> Context:
-    """The directory and path that a run recorded, with this process's environment and logging."""
-    known = list(logging.root.manager.loggerDict.values())
-    loggers = [logging.root, *[each for each in known if isinstance(each, logging.Logger)]]
-    levels = {logger.name: logger.level for logger in loggers if logger.level}
-    handlers = frozenset(
-        handler_identity(logger, handler) for logger in loggers for handler in logger.handlers
-    )
-    return Context(
-        settings["cwd"], settings["path"], os.environ.copy(), LogSettings(levels, handlers)
-    )
-
-
-def current_settings() -> dict[str, Any]:
-    return {"cwd": os.getcwd(), "path": [entry for entry in sys.path if isinstance(entry, str)]}
-
-
 def _coordinator(
     pool: Pool, throttles: Mapping[str, Throttle], limits: Limits, idle_seconds: float | None
 ) -> Coordinator:
@@ -171,6 +151,9 @@ def _coordinator(
 @atexit.register
 def _stop_everything() -> None:
     coordinators = list(_coordinators)
+    launches = [launch for each in coordinators for launch in list(each.engine.runs)]
+    if count := sum(not launch.wants_news for launch in launches):
+        say(f"exiting interrupts {counted(count, 'run')}; use `with` on the executor to wait")
     for coordinator in coordinators:
         coordinator.close(interrupt=True)
     for coordinator in coordinators:

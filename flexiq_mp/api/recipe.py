@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from flexiq_mp.api.host import current_settings
+from flexiq_mp.api.context import current_settings
 from flexiq_mp.errors import OptionError, WorkflowError
 from flexiq_mp.options import TaskOptions, check_callable, check_name, name_of
 from flexiq_mp.parcels import Parcel

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
 from flexiq_mp.api import mending
-from flexiq_mp.api.host import Launch, current_context
+from flexiq_mp.api.context import current_context
+from flexiq_mp.api.host import Launch
 from flexiq_mp.api.sources import SequenceSource, Source
 from flexiq_mp.api.venue import Venue
 from flexiq_mp.display import output

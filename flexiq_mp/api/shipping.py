@@ -12,7 +12,7 @@ from operator import is_
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
-from flexiq_mp.api.host import current_context, current_settings
+from flexiq_mp.api.context import current_context, current_settings
 from flexiq_mp.channel.messages import Context
 from flexiq_mp.parcels import Parcel
 from flexiq_mp.payload.functions import closure_of, globals_read

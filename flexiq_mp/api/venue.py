@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from flexiq_mp.api.host import Host, Launch, current_context
+from flexiq_mp.api.context import current_context
+from flexiq_mp.api.host import Host, Launch
 from flexiq_mp.api.recipe import CODE, Initializer, Recipe, Setting
 from flexiq_mp.api.sources import Source
 from flexiq_mp.display.output import Sink
@@ -47,6 +48,7 @@ class Venue:
             self.host.check(has_timeout=recipe.has_timeout)
         launch = self.new_launch(recipe.scope, held=held)
         launch.live_functions = recipe.live_functions
+        launch.likeness = hash(tuple(parcel.data for parcel in recipe.new.functions.values()))
         launch.context = current_context(recipe.settings)
         return launch
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import mmap
+import operator
 import os
 import pickle
 import struct
@@ -20,20 +21,15 @@ _READ_SIZE = 1 << 20
 
 
 class _Writer(pickle.Pickler):
-    blobs: list[Blob]
+    """Leaves each blob out. The reader supplies `[blob]` where an out-of-band buffer would be."""
 
-    def persistent_id(self, obj: object) -> int | None:
-        if type(obj) is not Blob:
-            return None
-        self.blobs.append(obj)
-        return 0
+    def __init__(self, file: io.BytesIO, blobs: list[Blob]) -> None:
+        def reduce(blob: Blob) -> tuple[Any, ...]:
+            blobs.append(blob)
+            return operator.getitem, (pickle.PickleBuffer(bytearray()), 0)
 
-
-class _Reader(pickle.Unpickler):
-    blobs: deque[Blob]
-
-    def persistent_load(self, pid: object) -> Blob:
-        return self.blobs.popleft()
+        self.dispatch_table = {Blob: reduce}
+        super().__init__(file, 5, buffer_callback=lambda _: False)
 
 
 class Link:
@@ -48,7 +44,7 @@ class Link:
         )  # untouched pages are free
         self._incoming = bytearray()
         self._descriptors: deque[int] = deque()
-        self._blobs: deque[Blob] = deque()
+        self._blobs: list[Any] = []
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -57,12 +53,11 @@ class Link:
         """Queue a message and write what fits. True if nothing is left to write."""
         frame = io.BytesIO()
         frame.seek(_HEADER.size)
-        writer = _Writer(frame, protocol=5)
-        writer.blobs = []
-        writer.dump(message)
+        blobs: list[Blob] = []
+        _Writer(frame, blobs).dump(message)
         view = frame.getbuffer()
         _HEADER.pack_into(view, 0, len(view) - _HEADER.size, -1)
-        for blob in writer.blobs:
+        for blob in blobs:
             self._outgoing.append((memoryview(_HEADER.pack(blob.size, blob.offset)), blob))
         self._outgoing.append((view, None))
         return self.flush()
@@ -124,11 +119,12 @@ class Link:
             if offset >= 0:
                 if not self._descriptors:
                     raise OSError("too many open files to receive a large value")
-                self._blobs.append(Blob.adopt(self._descriptors.popleft(), offset, size))
+                self._blobs.append([Blob.adopt(self._descriptors.popleft(), offset, size)])
             elif len(incoming) >= (end := end + size):
-                reader = _Reader(io.BytesIO(memoryview(incoming)[_HEADER.size : end]))
-                reader.blobs = self._blobs
-                messages.append(reader.load())
+                blobs, self._blobs = self._blobs, []
+                messages.append(
+                    pickle.loads(memoryview(incoming)[_HEADER.size : end], buffers=blobs)
+                )
             else:
                 break
             del incoming[:end]

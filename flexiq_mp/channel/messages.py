@@ -44,12 +44,20 @@ class Context(NamedTuple):
 
 
 class JobSpec(NamedTuple):
-    """Sent once for each run."""
+    """What a worker needs to know of a run."""
 
     key: int
     context: Context
     initializer: Parcel | None = None
     initializer_id: str = ""  # A worker runs an initializer once, however many runs name it.
+
+
+class Open(NamedTuple):
+    """A new run, in the context that was sent last."""
+
+    job: int
+    initializer: Parcel | None
+    initializer_id: str
 
 
 class Definitions(NamedTuple):
@@ -99,7 +107,7 @@ class Report(NamedTuple):
     retiring: bool = False
 
 
-Message = JobSpec | Definitions | TaskSpec | Forget | Order
+Message = Context | Open | Definitions | TaskSpec | Forget | Order
 
 
 def with_thread_limits(environment: Mapping[str, str], threads: int) -> dict[str, str]:

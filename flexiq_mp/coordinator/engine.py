@@ -7,7 +7,7 @@ inbox, outcomes, timers -> trackers -> dispatcher -> COMMIT -> batches to the po
 from __future__ import annotations
 
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 
@@ -40,6 +40,7 @@ class Engine:
         self._clock = clock
         self._stirred: dict[ActiveRun, None] = {}
         self._assignments: dict[Batch, Assignment] = {}
+        self._instant: deque[int | None] = deque(maxlen=16)  # likenesses of recent quick maps
         self._seconds_recorded: dict[Batch, float] = {}
 
     @property
@@ -51,6 +52,8 @@ class Engine:
         run = self.runs[handle] = handle.claim.store.read(ActiveRun, handle)
         self._stirred[run] = None
         self._make_offers(run)
+        if handle.likeness in self._instant:
+            run.request_for(run.only_node).sizer.expects_instant = True
 
     def stir(self, handle: RunHandle) -> ActiveRun | None:
         """The run, if it is still going, for the caller to pass an event to its tracker."""
@@ -236,8 +239,16 @@ class Engine:
         if run.tracker.is_over and not run.batches and run not in self._stirred:
             del self.runs[run.handle]
             self.pool.forget(run.job)
+            self._remember_pace(run)
             run.requests.clear()  # They point back at the run, which would wait for the collector.
             run.handle.end(run.error)
+
+    def _remember_pace(self, run: ActiveRun) -> None:
+        likeness = run.handle.likeness
+        if likeness in self._instant:
+            self._instant.remove(likeness)
+        if likeness and run.request_for(run.only_node).sizer.is_instant:
+            self._instant.append(likeness)
 
 
 def _apply_all(by_run: dict[int, list[Change]], tx: Transaction) -> None:

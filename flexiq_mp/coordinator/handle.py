@@ -46,6 +46,7 @@ class RunHandle:
         self.wrapper: Callable[[Any], Any] | None = None  # what workers put around the function
         self.context = Context()
         self.revive = False
+        self.likeness: int | None = None  # equal for maps that are likely to go at one pace
         self.live_functions: Mapping[str, Any] = {}
         self.mail: SimpleQueue[Mail] = SimpleQueue()
         self.has_ended = False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flexiq_mp.channel.messages import Definitions, Forget, Message, Order
+from flexiq_mp.channel.messages import Context, Definitions, Forget, Message, Open, Order
 from flexiq_mp.parcels import Block
 from flexiq_mp.pool.protocol import Batch
 
@@ -17,13 +17,17 @@ class Briefing:
     def __init__(self) -> None:
         self._jobs: dict[int, _Known] = {}
         self._unsent: list[Message] = []
+        self._context: Context | None = None
 
     def messages_for(self, batch: Batch, ticket: int) -> list[Message]:
         messages = self.take_unsent()
         job, task = batch.job, batch.task
         if (known := self._jobs.get(task.job)) is None:
             known = self._jobs[task.job] = _Known()
-            messages.append(job.spec)
+            if job.spec.context is not self._context:
+                self._context = job.spec.context
+                messages.append(self._context)
+            messages.append(Open(job.spec.key, job.spec.initializer, job.spec.initializer_id))
         if known.definitions < len(job.definitions):
             messages.append(Definitions(task.job, dict(job.definitions[known.definitions :])))
             known.definitions = len(job.definitions)

@@ -6,17 +6,19 @@ TARGET_SECONDS = 0.04
 MAX_ITEMS = 32_768
 MAX_BYTES = 2 << 20
 _NOT_WORTH_SHARING_SECONDS = 0.001
+_FEW = 16
 _LEAST_PATIENCE_SECONDS = 0.015
 
 
 class BatchSizer:
     """Sizes one node's batches from what its earlier ones took, in time and in bytes."""
 
-    __slots__ = ("bytes_per_item", "seconds_per_item")
+    __slots__ = ("bytes_per_item", "expects_instant", "seconds_per_item")
 
     def __init__(self) -> None:
         self.seconds_per_item: float | None = None
         self.bytes_per_item = 1.0
+        self.expects_instant = False  # from an earlier call of the same function
 
     def observe(self, items: int, seconds: float, result_bytes: int) -> None:
         seconds_per_item = max(seconds / items, 1e-9)
@@ -26,7 +28,13 @@ class BatchSizer:
 
     def forget(self) -> None:
         """A batch overran, so the next item is measured on its own."""
-        self.seconds_per_item = None
+        self.seconds_per_item, self.expects_instant = None, False
+
+    @property
+    def is_instant(self) -> bool:
+        """Whether a few items take less time than sending them apart would."""
+        seconds = self.seconds_per_item
+        return seconds is not None and seconds * _FEW <= _NOT_WORTH_SHARING_SECONDS
 
     def full_size(self, round_trip: float) -> int:
         if self.seconds_per_item is None:
@@ -37,7 +45,7 @@ class BatchSizer:
     def size(self, waiting: int, slots: int, round_trip: float) -> int:
         """Near the end batches shrink, so that the slots finish together."""
         if self.seconds_per_item is None:
-            return 1
+            return _FEW if self.expects_instant else 1
         least = int(max(_NOT_WORTH_SHARING_SECONDS, round_trip) / self.seconds_per_item)
         return min(self.full_size(round_trip), max(waiting // (2 * slots), least, 1))
 

@@ -57,7 +57,9 @@ def open_file(path: str) -> sqlite3.Connection:
 
 
 def _connect(path: str) -> sqlite3.Connection:
-    connection = sqlite3.connect(path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+    connection = sqlite3.connect(
+        path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+    )
     connection.executescript("PRAGMA foreign_keys = ON; PRAGMA secure_delete = OFF;")
     return connection
 

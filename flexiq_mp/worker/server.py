@@ -42,6 +42,7 @@ class Server:
         self._is_worn_out = (
             Wear(limits).after_item if limits.max_tasks or limits.max_memory else None
         )
+        self._context = messages.Context()
         self._jobs: dict[int, _Job] = {}
         self._tasks: dict[int, _Task] = {}
         self._current_job: _Job | None = None
@@ -53,8 +54,10 @@ class Server:
         match message:
             case Order():
                 self._run(message)
-            case JobSpec():
-                self._jobs[message.key] = _Job(message)
+            case messages.Open(key, initializer, identity):
+                self._jobs[key] = _Job(JobSpec(key, self._context, initializer, identity))
+            case messages.Context():
+                self._context = message
             case TaskSpec():
                 self._tasks[message.key] = _Task(message)
                 self._jobs[message.job].tasks.append(message.key)
