@@ -40,7 +40,7 @@ class Call:
         self.launch = launch
         self.name = name
         self.source = source
-        self.is_started = False
+        self.is_started = self.is_discarded = False
         self.freeing = None if venue.store.is_durable else Freeing(launch, outcomes=lazy)
         self._bars = bars
         self._lazy = lazy
@@ -67,6 +67,7 @@ class Call:
         )
         self._failure_of = self.source.failure_maker(store, node, self.name)
         self.is_started = True
+        launch.note_reader()
         self._show_progress()
         self.venue.start(launch)
         if self.source.is_exhausted and self.source.is_compared:
@@ -115,6 +116,7 @@ class Call:
         output.catch_up()
         self._close()
         if not keep:
+            self.is_discarded = True
             launch.after_end = functools.partial(self.venue.discard, launch.claim.run)
         elif self.freeing:
             self.freeing.flush()
@@ -123,8 +125,8 @@ class Call:
             raise launch.error
 
     def abort(self, error: BaseException) -> None:
-        if self.freeing:
-            self.freeing.flush()
+        if self.freeing and self.freeing.outcomes:
+            self.freeing.flush()  # so that a retry gives just what was not delivered
         if isinstance(error, Exception) and not isinstance(error, BrokenPipeError):
             self.launch.stop(RunState.FAILED, None if self._has_recorded_cause else error)
         else:

@@ -9,7 +9,6 @@ import os
 import sys
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from queue import Empty
 from typing import Any
@@ -26,10 +25,11 @@ from flexiq_mp.options import TaskOptions
 from flexiq_mp.records import Feed, NodeKind
 from flexiq_mp.scheduling.ranges import IndexSet
 from flexiq_mp.status import RunState
+from flexiq_mp.weakbag import WeakBag
 
 _LOOK_EVERY_SECONDS = 0.1
 _LOOKING_SHARE = 0.05
-_unfinished: weakref.WeakSet[Stream | Launch] = weakref.WeakSet()  # of all executors
+_unfinished: WeakBag[Stream | Launch] = WeakBag()  # of all executors
 
 
 class Futures:
@@ -37,10 +37,10 @@ class Futures:
         assert venue.host
         self._host = venue.host
         self._venue = venue
-        self._maps: weakref.WeakSet[Launch] = weakref.WeakSet()
+        self._maps: WeakBag[Launch] = WeakBag()
         self._lock = threading.RLock()
         self._stream: Stream | None = None
-        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self._streams: WeakBag[Stream] = WeakBag()
         self._next_look = 0.0
 
     def submit(
@@ -85,22 +85,22 @@ class Futures:
         return self._results(launch, source.position, deadline)
 
     def close(self, *, cancel: bool) -> None:
-        streams = list(self._streams)
+        streams = self._streams.members()
         for stream in streams:
             stream.close()
         if cancel:
             for stream in streams:
                 stream.cancel()
-            for launch in list(self._maps):
+            for launch in self._maps.members():
                 _withdraw_all(launch)
 
     def interrupt(self) -> None:
         """Stop the submitted calls, running or not."""
-        for stream in list(self._streams):
+        for stream in self._streams.members():
             stream.launch.stop(RunState.INTERRUPTED)
 
     def join(self) -> None:
-        for stream in list(self._streams):
+        for stream in self._streams.members():
             stream.join()
 
     def _submit_after_a_look(
@@ -172,9 +172,8 @@ def _withdraw_all(launch: Launch) -> None:
 @atexit.register
 def _finish_everything() -> None:
     """As in `concurrent.futures`, a program does not exit before its futures are done."""
-    while pending := list(_unfinished):
+    while pending := _unfinished.take_all():
         for each in pending:
-            _unfinished.discard(each)
             if isinstance(each, Launch):
                 each.wait()
             else:
@@ -182,4 +181,4 @@ def _finish_everything() -> None:
                 each.join()
 
 
-os.register_at_fork(after_in_child=_unfinished.clear)
+os.register_at_fork(after_in_child=_unfinished.take_all)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import os
 import threading
-import weakref
 from collections.abc import Callable, Mapping
 
 from flexiq_mp import system
@@ -21,10 +20,12 @@ from flexiq_mp.options import DEFAULT_QUEUE, Throttle
 from flexiq_mp.pool.local import LocalPool
 from flexiq_mp.pool.protocol import Pool
 from flexiq_mp.status import RunState
+from flexiq_mp.weakbag import WeakBag
 
 NO_THROTTLE = {DEFAULT_QUEUE: Throttle()}
 _STOP_SECONDS = 5.0
-_coordinators: weakref.WeakSet[Coordinator] = weakref.WeakSet()
+_coordinators: WeakBag[Coordinator] = WeakBag()
+_read_launches: WeakBag[Launch] = WeakBag()
 
 
 class Launch(RunHandle):
@@ -32,7 +33,12 @@ class Launch(RunHandle):
 
     coordinator: Coordinator | None = None
     after_end: Callable[[], None] | None = None
-    lazy_reader: int | None = None  # the thread whose `imap` it serves
+    reader: threading.Thread | None = None
+
+    def note_reader(self) -> None:
+        """It makes progress only while this thread reads its outcomes."""
+        self.reader = threading.current_thread()
+        _read_launches.add(self)
 
     def tell(self, event: Callable[[ActiveRun], object], *, urgent: bool = True) -> None:
         assert self.coordinator
@@ -76,7 +82,6 @@ class Host:
         self.is_closed = False
         self.errands = Errands()
         self.coordinator = _coordinator(pool, throttles, limits, idle_seconds) if pool else None
-        self.launches: weakref.WeakSet[Launch] = weakref.WeakSet()
 
     @property
     def is_inline(self) -> bool:
@@ -99,7 +104,6 @@ class Host:
 
     def expect(self, launch: Launch) -> None:
         """From now on it can be stopped, and a shutdown waits for it."""
-        self.launches.add(launch)
         if self.coordinator and not launch.coordinator:
             launch.coordinator = self.coordinator
             self.coordinator.expect(launch)
@@ -122,13 +126,21 @@ class Host:
         self.is_closed = True
         if self.coordinator is None:
             return
-        for launch in list(self.launches):
-            if wait and launch.lazy_reader == threading.get_ident():  # It would wait for itself.
+        for launch in left_by_this_thread() if wait else ():
+            if launch.coordinator is self.coordinator:  # We would be waiting for ourselves.
                 self.coordinator.stop(launch, RunState.INTERRUPTED)
         self.coordinator.close(interrupt=interrupt)
         if wait:
             self.coordinator.join()
             output.catch_up()
+
+
+def left_by_this_thread() -> list[Launch]:
+    """Unfinished calls that this thread is not reading now, such as a suspended `imap`."""
+    thread = threading.current_thread()
+    return [
+        each for each in _read_launches.members() if each.reader is thread and not each.has_ended
+    ]
 
 
 def local_host(workers: int, idle_seconds: float | None = None) -> Host:
@@ -150,7 +162,7 @@ def _coordinator(
 
 @atexit.register
 def _stop_everything() -> None:
-    coordinators = list(_coordinators)
+    coordinators = _coordinators.members()
     launches = [launch for each in coordinators for launch in list(each.engine.runs)]
     if count := sum(not launch.wants_news for launch in launches):
         say(f"exiting interrupts {counted(count, 'run')}; use `with` on the executor to wait")
@@ -162,8 +174,8 @@ def _stop_everything() -> None:
 
 
 def _disown_everything() -> None:
-    while _coordinators:
-        _coordinators.pop().disown()
+    for coordinator in _coordinators.take_all():
+        coordinator.disown()
 
 
 os.register_at_fork(after_in_child=_disown_everything)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Generator, Iterable
 from operator import length_hint
 from typing import Any, TypeVar, Unpack
@@ -93,7 +92,6 @@ def stream(
     call: Call, recipe: Recipe, options: CallOptions, *, ordered: bool
 ) -> Generator[Any, None, None]:
     try:
-        call.launch.lazy_reader = threading.get_ident()
         call.open(recipe, options.on_change)
         call.start(ordered=ordered, failures_first=options.raises and not ordered)
         for piece in call.pieces():
@@ -126,7 +124,7 @@ def finish(
 
 def abort(call: Call, recipe: Recipe, options: CallOptions, error: BaseException) -> None:
     call.abort(error)
-    if call.is_started and not isinstance(error, GeneratorExit):
+    if call.is_started and not call.is_discarded and not isinstance(error, GeneratorExit):
         _remember(call, recipe)
     elif call.launch.claim.run:
         call.venue.discard(call.launch.claim.run)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from flexiq_mp.api.context import current_context
-from flexiq_mp.api.host import Host, Launch
+from flexiq_mp.api.host import Host, Launch, left_by_this_thread
 from flexiq_mp.api.recipe import CODE, Initializer, Recipe, Setting
 from flexiq_mp.api.sources import Source
 from flexiq_mp.display.output import Sink
@@ -59,6 +59,10 @@ class Venue:
             return False
         from flexiq_mp.api.resume import Resumption
 
+        # A notebook's last traceback can keep an interrupted `imap` alive, and so its claim.
+        for earlier in left_by_this_thread():
+            if (earlier.claim.store.path, earlier.claim.run) == (self.store.path, key):
+                earlier.stop(RunState.INTERRUPTED)
         launch.claim.take(key)
         resumption = Resumption(launch.claim, recipe.scope, recipe.new, on_change)
         if not resumption.fits():

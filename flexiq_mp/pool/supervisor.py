@@ -235,7 +235,6 @@ class Supervisor:
         ticket = process.cell.words[cell.TICKET]
         for position, flight in enumerate(self._flights):
             if not flight.is_revoked:
+                flight.kill_at = flight.kill_at and time.monotonic() + _STOP_GRACE_SECONDS
                 self._emit(flight, flight.revoke(ticket, may_close=position > 0))
-        if self._flights[0].kill_at:
-            self._flights[0].kill_at = time.monotonic() + _STOP_GRACE_SECONDS
         self._set_timer()

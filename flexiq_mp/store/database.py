@@ -6,7 +6,6 @@ import os
 import sqlite3
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -15,13 +14,14 @@ from flexiq_mp.store import format
 from flexiq_mp.store.ownership import Owners
 from flexiq_mp.store.shelf import FileShelf, LooseShelf
 from flexiq_mp.store.transaction import Transaction
+from flexiq_mp.weakbag import WeakBag
 
 P = ParamSpec("P")
 T = TypeVar("T")
 StorePath = str | os.PathLike[str]
 
 _BUSY_CODES = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
-_stores: weakref.WeakSet[Store] = weakref.WeakSet()
+_stores: WeakBag[Store] = WeakBag()
 
 
 def default_path() -> str:
@@ -137,20 +137,21 @@ class Store:
         return StoreError(f"cannot use {where}: {error}{hint}")
 
 
-_locked_for_fork: list[Store] = []
+_forking = threading.local()
 
 
 def _before_fork() -> None:
     """SQLite's state for an open file must not cross a fork, even if the child never uses it."""
-    for store in list(_stores):
+    _forking.locked = []
+    for store in sorted(_stores.members(), key=id):
         store.lock.acquire()
-        _locked_for_fork.append(store)
+        _forking.locked.append(store)
         store.close()
 
 
 def _after_fork(*, in_child: bool) -> None:
-    while _locked_for_fork:
-        store = _locked_for_fork.pop()
+    while _forking.locked:
+        store = _forking.locked.pop()
         if in_child and not store.is_durable:
             _never_closed.append(store._open)
             store._open, store._is_inherited = None, True

@@ -110,7 +110,7 @@ def note_owner(tx: Transaction, run: int, *, served: bool | None = None) -> None
     folder = tx.value("SELECT folder FROM runs WHERE key = ?", run)
     named = tx.rows("SELECT blob FROM parcels WHERE blob > ?1 || '/' AND blob < ?1 || '0'", folder)
     if folder:
-        tx.shelf.sweep(folder, {name for (name,) in named})
+        tx.shelf.sweep(folder, {*(name for (name,) in named), *tx.dropped_blobs})
 
 
 def hand_to_workers(tx: Transaction, run: int) -> None:
