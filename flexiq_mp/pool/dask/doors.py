@@ -9,13 +9,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import pickle
+import sys
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from distributed.comm import Comm, connect
 
-import flexiq_mp
 from flexiq_mp.errors import PoolError
 from flexiq_mp.payload.functions import PYTHON
 from flexiq_mp.pool.dask import station
@@ -80,7 +80,8 @@ async def _open(
 
 
 def _versions() -> str:
-    return f"flexiq-mp {flexiq_mp.__version__} on {PYTHON}"
+    package = sys.modules["flexiq_mp"]  # An import would point up through the layers.
+    return f"flexiq-mp {package.__version__} on {PYTHON}"
 
 
 def _open_station(versions: str, door: str, *arguments: Any, dask_worker: Any) -> str:

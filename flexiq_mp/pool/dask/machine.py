@@ -7,7 +7,7 @@ import itertools
 from collections import deque
 from functools import partial
 
-from flexiq_mp.channel.messages import Context, JobSpec, Order
+from flexiq_mp.channel.messages import Context, Order
 from flexiq_mp.parcels import ErrorRecord, Fault
 from flexiq_mp.pool.briefing import Briefing
 from flexiq_mp.pool.dask import wire
@@ -44,7 +44,8 @@ class Machine:
         self._packages_sent: dict[int, int] = {}  # by job
         self._tickets = itertools.count()
         self._sent: dict[int, _Trip] = {}
-        self._held: deque[_Trip] = deque()  # only while a prime suspect is here
+        self._given_up: set[int] = set()  # returned, though they may still occupy their slots
+        self._held: deque[_Trip] = deque()  # behind those, or around a prime suspect
         self._unsaid: deque[tuple[Batch, Outcome]] = deque()
 
     def send(self, thread: int, batch: Batch, luggage: Luggage) -> None:
@@ -72,8 +73,12 @@ class Machine:
             self.member.has_jobs = bool(self._packages_sent)
 
     def on_answer(self, ticket: int, outcome: Outcome) -> None:
-        if (trip := self._sent.get(ticket)) is None:
-            return  # We gave up on it.
+        if ticket in self._given_up:
+            if outcome.final:
+                self._given_up.remove(ticket)
+                self._release()
+            return
+        trip = self._sent[ticket]
         if outcome.final:
             del self._sent[ticket]
             self._release()
@@ -104,8 +109,9 @@ class Machine:
         self._unsaid.clear()
 
     def _give_up(self, ticket: int) -> None:
-        if ticket in self._sent:
-            self.on_answer(ticket, _returned(self._sent[ticket]))
+        if trip := self._sent.pop(ticket, None):
+            self._given_up.add(ticket)
+            self._say(trip.batch, _returned(trip))
 
     def _blame(self, trip: _Trip) -> Outcome:
         task, at = trip.batch.task, trip.start
@@ -118,7 +124,7 @@ class Machine:
         return Outcome(True, faults=[Fault(at, ErrorRecord("WorkerCrashedError", message))])
 
     def _release(self) -> None:
-        while self._held:
+        while self._held and not self._given_up:
             first = next(iter(self._sent.values()), None)
             if first and (first.needs_solitude or self._held[0].needs_solitude):
                 return
@@ -126,15 +132,14 @@ class Machine:
 
     def _start(self, trip: _Trip) -> None:
         batch, ticket = trip.batch, next(self._tickets)
-        if trip.stop < batch.stop:
-            blocks = [block for block in batch.blocks if block.start < trip.stop]
-            batch = dataclasses.replace(batch, stop=trip.stop, blocks=blocks)
+        blocks = [block for block in batch.blocks if block.start < trip.stop]
+        batch = dataclasses.replace(batch, job=_portable(batch.job), stop=trip.stop, blocks=blocks)
         *news, order = self._briefing.messages_for(batch, ticket)
         assert isinstance(order, Order)
         self._sent[ticket] = trip
         self.member.has_jobs = True
         self.member.wire.send(
-            *(_portable(each) if isinstance(each, JobSpec) else each for each in news),
+            *news,
             *self._unsent_modules(batch.task.job, trip.luggage),
             wire.Start(trip.thread, batch.patience, order),
         )
@@ -159,9 +164,9 @@ class Machine:
             self._listener.on_outcome(*self._unsaid.popleft())
 
 
-def _portable(spec: JobSpec) -> JobSpec:
+def _portable(job: Job) -> Job:
     """The caller's directory and path mean nothing there, and its environment may hold secrets."""
-    return spec._replace(context=Context(logs=spec.context.logs))
+    return Job(job.spec._replace(context=Context(logs=job.spec.context.logs)), job.definitions)
 
 
 def _returned(trip: _Trip) -> Outcome:

@@ -10,7 +10,7 @@ from typing import Any
 import distributed
 from distributed.comm import Comm
 
-from flexiq_mp.channel.messages import Definitions, Forget, JobSpec, Limits, TaskSpec
+from flexiq_mp.channel.messages import Context, Definitions, Forget, JobSpec, Limits, Open, TaskSpec
 from flexiq_mp.parcels import Block
 from flexiq_mp.pool.dask import wire
 from flexiq_mp.pool.dask.modules import Mirror
@@ -46,6 +46,7 @@ class Station:
         self.has_no_jobs.set()
         self._wire = line
         self._mirror = Mirror(folder)
+        self._context = Context()
         self._jobs: dict[int, Job] = {}
         self._tasks: dict[int, TaskSpec] = {}
         self._last_blocks: dict[int, Block] = {}
@@ -104,8 +105,10 @@ class Station:
         match message:
             case wire.Start():
                 self._start(message)
-            case JobSpec():
-                self._jobs[message.key] = Job(message)
+            case Context():
+                self._context = message
+            case Open(key, initializer, identity):
+                self._jobs[key] = Job(JobSpec(key, self._context, initializer, identity))
                 self.has_no_jobs.clear()
             case wire.Modules():
                 job = self._jobs[message.job]

@@ -18,7 +18,7 @@ from flexiq_mp.pool.protocol import Outcome
 
 _LARGEST_INLINE = 64 << 10  # Dask copies what is inline, and limits it to 2 GB.
 
-# To the station, beside a worker's own JobSpec, Definitions, TaskSpec and Forget.
+# To the station, beside the messages that brief a worker.
 
 
 class Modules(NamedTuple):
