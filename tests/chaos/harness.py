@@ -30,8 +30,9 @@ from support import wait_until  # noqa: E402
 
 import flexiq_mp as fq  # noqa: E402
 
-KILLS_PER_JOB = 60  # enough for most jobs to be under fire until their end
-MEAN_SECONDS_TO_A_KILL = 0.06
+KILLS_PER_JOB = 40
+# Most delays are short. The long ones let a job reach its later stages while kills are left.
+DELAYS = (0.01, 0.03, 0.03, 0.06, 0.1, 0.2, 0.6)
 SHARE_OF_COORDINATOR_KILLS = 0.25
 PATIENCE_SECONDS = 60
 STORE_FILES = {f"job.db{end}" for end in ("", "-owners", "-blobs")}
@@ -60,9 +61,10 @@ class Trial:
         assert self._check_aftermath() == set(range(jobs.COUNT))
         assert set(os.listdir(self.store.parent)) <= STORE_FILES
         assert kit.is_intact(self.store)
-        assert not kit.stray_blobs(self.store)
+        assert os.listdir(f"{self.store}-blobs") and not kit.stray_blobs(self.store)
         self._check_store(is_finished=True)
         self.counts[f"{self.name} jobs finished"] += 1
+        self.counts["jobs under fire until their end"] += self.kills_left > 0
         self.counts["results checked"] += len(self.seen)
 
     def _start_and_torment(self):
@@ -78,7 +80,7 @@ class Trial:
             try:
                 job.stdout.readline()
                 while self.kills_left and job.poll() is None:
-                    time.sleep(self.chance.expovariate(1 / MEAN_SECONDS_TO_A_KILL))
+                    time.sleep(self.chance.uniform(0, self.chance.choice(DELAYS)))
                     self._kill_something(job)
                 return job.wait(PATIENCE_SECONDS)
             finally:

@@ -22,7 +22,7 @@ THROTTLE = fq.Throttle(parents=2, concurrency_per_parent=2, max_buffered_tasks=4
 
 
 def value_of(x):
-    return x.to_bytes(4) * 100_000 if x % 97 == 0 else x * x  # The large ones make blobs.
+    return x.to_bytes(4) * 200_000 if x % 149 == 0 else x * x  # The large ones make blobs.
 
 
 def task(x):

@@ -11,7 +11,7 @@ import time
 
 import flexiq_mp as fq
 
-ITEMS = [[x] if x % 100 else [x, bytes(300_000)] for x in range(300)]
+ITEMS = [[x, bytes(800_000)] if x == 100 else [x] for x in range(300)]
 EXPECTED = [x * x for x in range(300)]
 raised = []
 

@@ -6,6 +6,8 @@ import pytest
 from faults import kit
 from support import run_script
 
+import flexiq_mp as fq
+
 INTERRUPTER = Path(__file__).with_name("interrupter.py").read_text()
 ROUNDS = 30
 
@@ -18,3 +20,45 @@ def test_the_next_call_works_wherever_an_interrupt_struck(how, form, store):
     assert int(out) > 0
     assert "Traceback" not in err, err
     assert store != "durable" or kit.is_intact(".flexiq_mp/store.db")
+
+
+def test_an_imap_resumes_while_a_traceback_still_holds_the_interrupted_one():
+    def consume(stop_at):
+        results = fq.imap(abs, range(100), run_id="job")
+        for result in results:
+            if result == stop_at:
+                raise KeyboardInterrupt
+        return result
+
+    with pytest.raises(KeyboardInterrupt) as kept:  # as a notebook or a REPL keeps it
+        consume(stop_at=5)
+    assert consume(stop_at=None) == 99 and kept.traceback
+
+
+def test_ctrl_c_at_the_end_of_a_with_block_still_waits_for_the_runs_to_stop():
+    source = """
+        import os, signal, threading
+        from faults import kit
+        from support import note
+        import flexiq_mp as fq
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        def task(_):
+            if kit.is_first_time("once"):
+                note("pids", os.getpid())
+                kit.hold_the_gil()
+
+        def interrupt():
+            kit.wait_for_numbers("pids", 1)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        try:
+            with fq.Executor("job.db", workers=1) as executor:
+                executor.submit_map(task, [0], run_id="job")
+                threading.Thread(target=interrupt).start()
+        except KeyboardInterrupt:
+            print(kit.is_gone(*kit.numbers("pids")), flush=True)
+        print(fq.map(task, [0], store="job.db", run_id="job"))
+    """
+    assert run_script(source)[0] == "True\n[None]\n"

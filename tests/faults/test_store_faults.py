@@ -281,3 +281,29 @@ def test_a_store_works_where_a_removed_one_left_its_inodes():
         clients.append(fq.Client(f"unused-{number}/job.db"))
         clients[-1].close()
         shutil.rmtree(f"unused-{number}")
+
+
+def test_a_kill_while_a_run_is_reopened_loses_no_blob():
+    source = """
+        import os, signal, sys
+        import flexiq_mp as fq
+        from flexiq_mp.store import runs
+
+        table = bytes(2 << 20)
+        if sys.argv[1:]:
+            revise = runs.revise
+
+            def revise_and_die_at_the_commit(tx, *args):
+                die = lambda sql: sql == "COMMIT" and os.kill(os.getpid(), signal.SIGKILL)
+                tx.connection.set_trace_callback(die)
+                revise(tx, *args)
+
+            runs.revise = revise_and_die_at_the_commit
+        task = lambda name: os.path.getsize(name) + len(table)
+        fq.map(task, ["later"], store="job.db", run_id="job", on_error="collect")
+    """
+    run_script(source)
+    run_script(source, "die", code=-9)
+    Path("later").touch()
+    with fq.Executor("job.db", workers=1) as executor:
+        assert executor.run("job").retry().result() == [2 << 20]

@@ -222,7 +222,7 @@ def test_many_live_large_results_need_few_descriptors():
         import flexiq_mp as fq
 
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-        results = fq.map(lambda x: bytearray([x % 256]) * 300_000, range(400), workers=2)
+        results = fq.map(lambda x: bytearray([x % 256]) * 800_000, range(200), workers=2)
         print(all(each[-1] == x % 256 for x, each in enumerate(results)))
     """
     assert run_script(source) == ("True\n", "")
@@ -234,3 +234,29 @@ def test_a_result_over_sqlites_limit_for_a_value_is_stored():
         (result,) = executor.submit_map(lambda n: np.zeros(n, "u1"), [size], run_id="job").result()
         assert (len(result), result[-1]) == (size, 0)
         executor.delete_run("job")
+
+
+def test_a_fan_in_gets_more_large_results_than_descriptors_may_be_in_flight():
+    source = """
+        import os, resource, tempfile
+        import flexiq_mp as fq
+
+        def flow(count):
+            return (
+                fq.Workflow("flow")
+                .step("sizes", list, args=([800_000] * count,))
+                .fan_out("arrays", bytearray, after="sizes")
+                .fan_in("count", len, after="arrays")
+            )
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        with fq.Executor(workers=1) as executor:
+            executor.submit_workflow(flow(1)).result()  # Imports, and starts the worker.
+            if os.geteuid() == 0:
+                os.seteuid(65534)  # The kernel's limit on descriptors in flight spares root.
+            try:
+                print(executor.submit_workflow(flow(200)).result())
+            finally:
+                os.seteuid(os.getuid())
+    """
+    assert run_script(source, env={"TMPDIR": "/tmp"})[0] == "200\n"

@@ -1,5 +1,6 @@
 """Workers that die, hang or cannot start."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -104,16 +105,20 @@ def test_crashes_and_exceptions_draw_on_separate_attempts():
     assert fq.map(task, [0], max_retries=1) == [4]
 
 
-def test_a_death_is_noticed_though_a_forked_child_lives_on():
+@pytest.mark.parametrize("is_native", [False, True])
+def test_a_death_is_noticed_though_a_forked_child_lives_on(is_native):
     def task(_):
         if kit.is_first_time("once"):
-            if (child := os.fork()) == 0:
+            if (child := ctypes.PyDLL(None).fork() if is_native else os.fork()) == 0:
                 kit.hold_the_gil()
             note("child", child)
             os._exit(1)
         return "second"
 
-    assert fq.map(task, [0]) == ["second"]
+    with fq.Executor(workers=1) as executor:
+        run = executor.submit_map(task, [0])
+        run.wait(timeout=5)
+    assert run.result() == ["second"]
     kit.wait_until_gone(kit.numbers("child"))
 
 
