@@ -1,0 +1,89 @@
+"""Gives each of several inputs its own output and rejects, in a folder."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flexiq_mp.display.text import say
+from flexiq_mp.errors import OptionError
+from flexiq_mp.tabular.rejects import default_rejects_path
+
+
+class Files(NamedTuple):
+    source: str
+    target: str
+    rejects: str
+
+
+def share_out(sources: Sequence[str], folder: str, rejects_folder: str | None) -> list[Files]:
+    """Also creates the folders."""
+    if "-" in (*sources, folder, rejects_folder):
+        raise OptionError("'-' works with one input and one output, not with a folder of outputs")
+    rejects_folder = rejects_folder or folder
+    taken: set[str] = set()
+    names = _distinct([_name_of(source) for source in sources], taken)
+    # Joined to the folder first, so that a file named "-" is not taken for standard output.
+    defaults = [default_rejects_path(os.path.join(folder, name)) for name in names]
+    rejects_names = _distinct([*map(_name_of, defaults)], taken)
+    jobs = [
+        Files(source, os.path.join(folder, name), os.path.join(rejects_folder, rejects))
+        for source, name, rejects in zip(sources, names, rejects_names, strict=True)
+    ]
+    _refuse_overwriting(jobs)
+    for each in (folder, rejects_folder):
+        _make_folder(each)
+    for job in jobs:
+        if _name_of(job.target) != _name_of(job.source):
+            say(f"{job.source} goes to {job.target}, as another input has its name")
+    return jobs
+
+
+def _name_of(path: str) -> str:
+    return os.path.basename(os.path.abspath(path))
+
+
+def _distinct(names: Sequence[str], taken: set[str]) -> list[str]:
+    """The first to want a name gets it. Letter case does not count, as on some file systems."""
+    clashing = []
+    for position, name in enumerate(names):
+        if name.casefold() in taken:
+            clashing.append(position)
+        taken.add(name.casefold())
+    result = list(names)
+    for position in clashing:
+        choices = (_numbered(names[position], number) for number in itertools.count(2))
+        result[position] = next(name for name in choices if name.casefold() not in taken)
+        taken.add(result[position].casefold())
+    return result
+
+
+def _numbered(name: str, number: int) -> str:
+    return re.sub(r"(?i)(\.[^.]*?)?(\.gz)?$", rf"-{number}\g<0>", name, count=1)
+
+
+def _identity(path: str) -> object:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino
+
+
+def _refuse_overwriting(jobs: Sequence[Files]) -> None:
+    sources = {_identity(job.source): job.source for job in jobs}
+    for path in (path for job in jobs for path in (job.target, job.rejects)):
+        if source := sources.get(_identity(path)):
+            raise OptionError(f"the output {path} is the input {source}: give another folder")
+
+
+def _make_folder(path: str) -> None:
+    try:
+        os.makedirs(path, exist_ok=True)
+    except FileExistsError:
+        raise OptionError(f"{path} is a file, and several inputs go to a folder") from None
+    except OSError as error:
+        raise OptionError(f"cannot create the folder {path}: {error.strerror}") from None

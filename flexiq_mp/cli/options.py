@@ -1,0 +1,112 @@
+"""Options that several commands share, and what they open."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from flexiq_mp.errors import OptionError, PoolError, StoreError
+
+if TYPE_CHECKING:
+    from flexiq_mp.api.executor import Executor
+    from flexiq_mp.api.front import Client
+    from flexiq_mp.pool.protocol import Pool
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_DASK_CONNECT_SECONDS = 10
+
+
+def count_option(name: str, least: int, help: str, **more: Any) -> Callable[[F], F]:
+    return click.option(name, type=click.IntRange(least), metavar="N", help=help, **more)
+
+
+run_argument = click.argument("run_id", metavar="RUN")
+store_option = click.option(
+    "--store", metavar="PATH", help="Default: $FLEXIQ_MP_STORE, else .flexiq_mp/store.db."
+)
+progress_option = click.option(
+    "--progress/--no-progress", default=None, help="Default: a bar, if stderr is a terminal."
+)
+
+
+def executor_options(command: F) -> F:
+    options: list[Callable[[F], F]] = [
+        count_option("--workers", 0, "Worker processes. Default: the usable CPUs."),
+        count_option("--parents", 1, "Parents that share out the tasks.", default=1),
+        count_option("--concurrency-per-parent", 1, "Tasks that a parent runs at once."),
+        count_option("--max-buffered-tasks", 0, "Further tasks that a parent queues."),
+        count_option("--max-tasks-per-child", 1, "Replace a worker after so many tasks."),
+        count_option("--max-worker-memory", 1, "Replace a worker that outgrows so many bytes."),
+        click.option("--dask", metavar="ADDRESS", help="Run the tasks on this Dask scheduler."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@contextlib.contextmanager
+def open_executor(store: str | None, options: dict[str, Any]) -> Iterator[Executor]:
+    """Takes the `executor_options` out of `options`."""
+    from flexiq_mp.api.executor import Executor
+    from flexiq_mp.options import Throttle
+
+    def take(*names: str) -> dict[str, Any]:
+        return {name: options.pop(name) for name in names}
+
+    throttle = Throttle(**take("parents", "concurrency_per_parent", "max_buffered_tasks"))
+    limits = take("workers", "max_tasks_per_child", "max_worker_memory")
+    address = options.pop("dask")
+    if address is not None and limits["workers"] is not None:
+        raise OptionError("--workers cannot be given with --dask, as the cluster has its own")
+    with (
+        contextlib.nullcontext() if address is None else _dask_pool(address) as pool,
+        Executor(store, throttle=throttle, pool=pool, **limits) as executor,
+    ):
+        yield executor
+
+
+@contextlib.contextmanager
+def _dask_pool(address: str) -> Iterator[Pool]:
+    from flexiq_mp.dask import DaskPool  # First, as its error says what to install.
+
+    # isort: split
+    import distributed
+
+    connect: Any = distributed.Client
+    try:
+        client = connect(address, timeout=_DASK_CONNECT_SECONDS, set_as_default=False)
+    except ValueError as error:
+        raise OptionError(f"--dask {address!r} is not a scheduler's address: {error}") from None
+    except OSError as error:
+        raise PoolError(f"cannot reach the Dask scheduler: {error}") from None
+    with client:
+        yield DaskPool(client)
+
+
+def store_path(given: str | None) -> str:
+    from flexiq_mp.store.database import default_path
+
+    return os.path.expanduser(default_path() if given is None else given)
+
+
+def existing_store(given: str | None) -> str:
+    """Opening a store would create it, which only `csv` and `worker` may."""
+    if not os.path.exists(path := store_path(given)):
+        raise StoreError(f"there is no store at {path}; name one with --store")
+    return path
+
+
+def is_unused(given: str | None) -> bool:
+    """A default store that is missing has no runs, while a missing named one is a mistake."""
+    return given is None and not os.path.exists(store_path(given))
+
+
+def open_client(store: str | None) -> Client:
+    from flexiq_mp.api.front import Client
+
+    return Client(existing_store(store))

@@ -1,0 +1,58 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from support import TESTS
+
+
+class Command:
+    """Runs `flexiq-mp` as a real process. Users' code may import `support`."""
+
+    def __init__(self):
+        self.started = []
+
+    def start(self, *args, env=None, **options):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        process = subprocess.Popen(
+            # -P leaves the working directory off the path, as the installed command does.
+            [sys.executable, "-P", "-m", "flexiq_mp", *map(str, args)],
+            env={**os.environ, "PYTHONPATH": TESTS, **(env or {})},
+            **{**pipes, "text": True, **options},
+        )
+        self.started.append(process)
+        return process
+
+    def finish(self, process, code=0, input=None):
+        out, err = process.communicate(input, timeout=50)
+        assert process.returncode == code, f"exit code {process.returncode}\n{out}\n{err}"
+        assert f"flexiq_mp{os.sep}cli" not in (err or ""), f"a traceback of ours\n{err}"
+        return out, err
+
+    def __call__(self, *args, code=0, input=None, **options):
+        return self.finish(self.start(*args, stdin=subprocess.PIPE, **options), code, input)
+
+    def json(self, *args):
+        return json.loads(self(*args, "--json")[0])
+
+
+@pytest.fixture
+def cli():
+    command = Command()
+    yield command
+    for process in command.started:
+        with process:
+            process.kill()
+
+
+@pytest.fixture
+def write():
+    def write(path, text):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(textwrap.dedent(text))
+        return path
+
+    return write
