@@ -97,7 +97,8 @@ class Cluster:
 
     def _fail(self, message: str) -> None:
         if not self._ending.is_set():
-            self._post(lambda: self._watcher.on_failed(PoolError(message)))
+            error = PoolError(f"{message}. A stored run can be resumed, on Dask or locally")
+            self._post(lambda: self._watcher.on_failed(error))
             self._ending.set()
 
     async def _follow(self) -> None:

@@ -37,6 +37,7 @@ class Luggage:
         self.home = hash(tuple(self._path))
         self.packages: dict[str, Package] = {}  # by the file that it was found at
         self._job = job
+        self._listings = [_listing(entry) for entry in self._path]
         self._seen = {"__main__"}  # A script's definitions travel by value.
         self._tasks: set[int] = set()
         self._definitions = 0
@@ -65,7 +66,10 @@ class Luggage:
     def _add(self, names: Iterable[str]) -> None:
         waiting = list(names)
         while waiting:
-            if (name := waiting.pop()) not in self._seen:
+            name = waiting.pop()
+            # A function may capture many strings, and asking the import system for each is slow.
+            top = name.partition(".")[0]
+            if name not in self._seen and any(top in listing for listing in self._listings):
                 self._seen.add(name)
                 for source in self._pack(name).values():
                     waiting += _imports(source)
@@ -84,6 +88,18 @@ class Luggage:
                 self.packages[origin] = _read(Path(folders[0] if folders else origin), depth)
                 return self.packages[origin]
         return {}
+
+
+def _listing(folder: str) -> frozenset[str]:
+    try:
+        return _stems(folder, os.stat(folder).st_mtime_ns)
+    except OSError:
+        return frozenset()
+
+
+@functools.lru_cache(maxsize=64)
+def _stems(folder: str, modified: int) -> frozenset[str]:
+    return frozenset(name.partition(".")[0] for name in os.listdir(folder))
 
 
 def _read(top: Path, depth: int) -> Package:
