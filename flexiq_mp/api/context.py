@@ -8,13 +8,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from flexiq_mp.channel.messages import Context, LogSettings
+from flexiq_mp.errors import FlexiqError
 
 _latest: tuple[object, Context] = None, Context()
 
 
 def current_settings() -> dict[str, Any]:
     """What a run records, so that another process can carry it on."""
-    return {"cwd": os.getcwd(), "path": [entry for entry in sys.path if isinstance(entry, str)]}
+    try:
+        cwd = os.getcwd()
+    except FileNotFoundError:
+        raise FlexiqError("the working directory has been deleted; change to another") from None
+    return {"cwd": cwd, "path": [entry for entry in sys.path if isinstance(entry, str)]}
 
 
 def current_context(settings: Mapping[str, Any]) -> Context:

@@ -33,7 +33,7 @@ class Launch(RunHandle):
 
     coordinator: Coordinator | None = None
     after_end: Callable[[], None] | None = None
-    reader: threading.Thread | None = None
+    reader: threading.Thread
 
     def note_reader(self) -> None:
         """It makes progress only while this thread reads its outcomes."""
@@ -136,11 +136,10 @@ class Host:
 
 
 def left_by_this_thread() -> list[Launch]:
-    """Unfinished calls that this thread is not reading now, such as a suspended `imap`."""
+    """Unfinished calls, such as a suspended `imap`, whose reader is this thread or has gone."""
     thread = threading.current_thread()
-    return [
-        each for each in _read_launches.members() if each.reader is thread and not each.has_ended
-    ]
+    unfinished = [each for each in _read_launches.members() if not each.has_ended]
+    return [each for each in unfinished if each.reader is thread or not each.reader.is_alive()]
 
 
 def local_host(workers: int, idle_seconds: float | None = None) -> Host:

@@ -15,6 +15,7 @@ from flexiq_mp.api.recipe import Recipe
 from flexiq_mp.api.shipping import Shipper
 from flexiq_mp.api.venue import Venue
 from flexiq_mp.coordinator.handle import News
+from flexiq_mp.coordinator.latch import Latch
 from flexiq_mp.display import output
 from flexiq_mp.errors import FlexiqError, SerializationError
 from flexiq_mp.options import TaskOptions
@@ -56,7 +57,8 @@ class Stream:
         self._sent = 0
         self._freeing = Freeing(launch, outcomes=True)
         self._inbox = Inbox(launch, 0, IndexSet(), ordered=False, failures_first=False)
-        self._thread = threading.Thread(target=self._deliver, name="flexiq-mp-futures", daemon=True)
+        self._is_done = Latch()
+        self._thread = threading.Thread(target=self._main, name="flexiq-mp-futures", daemon=True)
         try:
             venue.create(launch, recipe)
             venue.start(launch)
@@ -100,8 +102,8 @@ class Stream:
         self.launch.mail.put(self._send)
 
     def join(self) -> None:
-        if self._thread is not threading.current_thread():
-            self._thread.join()
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._is_done.wait()
 
     def cancel(self, start: int = 0, stop: int = sys.maxsize) -> None:
         with self._lock:
@@ -133,6 +135,12 @@ class Stream:
         if future := self.futures.pop(index, None):
             future._stream = None
         return future
+
+    def _main(self) -> None:
+        try:
+            self._deliver()
+        finally:
+            self._is_done.set()
 
     def _deliver(self) -> None:
         while (letter := self.launch.mail.get()) is not None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import mmap
 import operator
 import os
 import pickle
 import struct
+import time
 from _socket import CMSG_SPACE, SCM_RIGHTS, SHUT_WR, SOL_SOCKET, socket
 from collections import deque
 from typing import Any
@@ -69,6 +71,14 @@ class Link:
                 sent = self._send_blob(view, blob) if blob else self._socket.send(view)
             except BlockingIOError:
                 return False
+            except OSError as error:
+                if error.errno != errno.ETOOMANYREFS:
+                    raise
+                # A user may have only so many descriptors under way, and no event says when fewer are.
+                time.sleep(0.001)
+                if not self._socket.getblocking():
+                    return False
+                continue
             if sent == len(view):
                 self._outgoing.popleft()
             else:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from flexiq_mp.channel.messages import Context
+from flexiq_mp.coordinator.latch import Latch
 from flexiq_mp.parcels import Block, DeadLetter, ErrorRecord
 from flexiq_mp.store.claims import Claim
 
@@ -49,32 +49,26 @@ class RunHandle:
         self.likeness: int | None = None  # equal for maps that are likely to go at one pace
         self.live_functions: Mapping[str, Any] = {}
         self.mail: SimpleQueue[Mail] = SimpleQueue()
-        self.has_ended = False
         self.stop_asked_at = math.inf
         self.error: BaseException | None = None  # what ended it, if not the run's own course
         self.fatal: ErrorRecord | None = None  # why workers could not load a function
-        # Not an Event: Ctrl-C inside its Python code can leave its lock held.
-        self._waiters: list[SimpleQueue[Mail]] = [self.mail]
+        self._ended = Latch()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set
 
     def run_on_caller(self, work: Callable[[], None]) -> None:
         self.mail.put(work)
 
     def end(self, error: BaseException | None = None) -> None:
         self.claim.release_after_writes()
-        self.error, self.has_ended = error, True
-        for waiter in list(self._waiters):
-            waiter.put(None)
+        self.error = error
+        self._ended.set()
+        self.mail.put(None)
 
     def wait(self, timeout: float | None = None) -> bool:
-        waiter: SimpleQueue[Mail] = SimpleQueue()
-        self._waiters.append(waiter)
-        try:
-            with contextlib.suppress(Empty):
-                if not self.has_ended:
-                    waiter.get(timeout=timeout)
-        finally:
-            self._waiters.remove(waiter)
-        return self.has_ended
+        return self._ended.wait(timeout)
 
     def work_until_ended(self) -> None:
         """Do the batches that an inline pool gives to this thread."""

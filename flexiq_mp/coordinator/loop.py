@@ -14,6 +14,7 @@ from flexiq_mp.channel.messages import Limits
 from flexiq_mp.coordinator.active import ActiveRun
 from flexiq_mp.coordinator.engine import Engine
 from flexiq_mp.coordinator.handle import Output, RunHandle
+from flexiq_mp.coordinator.latch import Latch
 from flexiq_mp.errors import ExecutorClosedError, FlexiqError, StoreError
 from flexiq_mp.options import Throttle
 from flexiq_mp.pool.protocol import Batch, Job, Outcome, Pool
@@ -49,6 +50,7 @@ class Coordinator:
         self._expected: set[RunHandle] = set()
         self._unanswered: set[Reply] = set()
         self._answers: list[tuple[Reply, tuple[Any, BaseException | None]]] = []
+        self._is_done = Latch()
         self._timers: dict[str, Timer] = {}
         self._polled: set[RunHandle] = set()
         pool.open(self.reactor, self, limits)
@@ -147,8 +149,8 @@ class Coordinator:
             handle.end(ExecutorClosedError("a forked child cannot follow its parent's runs"))
 
     def join(self, timeout: float | None = None) -> None:
-        if not self.is_current_thread:
-            self._thread.join(timeout)
+        if not self.is_current_thread and self._pid == os.getpid():
+            self._is_done.wait(timeout)
 
     # On the coordinator's thread.
 
@@ -256,6 +258,7 @@ class Coordinator:
             reply.put((None, self._refusal))
         self.engine.runs.clear()
         self.reactor.close()
+        self._is_done.set()
 
 
 def _wake() -> None:

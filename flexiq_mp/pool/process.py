@@ -18,7 +18,7 @@ from flexiq_mp.channel.messages import Limits, Message, Report, with_thread_limi
 from flexiq_mp.pool.output import OutputPipe
 from flexiq_mp.pool.reactor import Reactor
 
-DESCRIPTORS_PER_WORKER = 6
+DESCRIPTORS_PER_WORKER = 7
 _SOCKET_BUFFER = 4 << 20
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _BOOT = (
@@ -62,6 +62,8 @@ class WorkerProcess:
             self._close_descriptors: Callable[[], None] = ours.pop_all().close
             _living.add(self)
         reactor.watch(self._link.fileno(), self._on_ready)
+        if self._exit_signal is not None:
+            reactor.watch(self._exit_signal, lambda _: self.kill())
         self.pause_output(False)
 
     def send(self, messages: list[Message]) -> None:
@@ -112,6 +114,8 @@ class WorkerProcess:
         self.drain_output(half_lines=True)
         self.is_gone = True
         self._reactor.unwatch(self._link.fileno())
+        if self._exit_signal is not None:
+            self._reactor.unwatch(self._exit_signal)
         self.pause_output(True)
         try:
             self._watcher.on_exit(self, code)
@@ -163,6 +167,10 @@ class WorkerProcess:
             start_new_session=True,
         )
         system.arm_lifeline(lifeline, self.pid)
+        # The socket would stay open in a child that native code has forked.
+        self._exit_signal = system.exit_signal(self.pid)
+        if self._exit_signal is not None:
+            ours.callback(os.close, self._exit_signal)
 
     def _write(self, write: Callable[[], bool]) -> None:
         try:

@@ -94,6 +94,8 @@ class Store:
                 try:
                     return self._attempt(begin, work)
                 except (sqlite3.Error, OSError) as error:
+                    if getattr(error, "errno", 0) is None:
+                        raise  # not the system's, but from a signal handler of the caller's
                     if self._open:
                         self._remove_blobs(self._open.added_blobs)
                     if getattr(error, "sqlite_errorcode", 0) & 0xFF not in _BUSY_CODES or give_up():

@@ -18,6 +18,7 @@ from flexiq_mp.pool.local import LocalPool
 from flexiq_mp.pool.protocol import Batch, Job, Outcome
 from flexiq_mp.pool.reactor import Reactor
 
+_RECHECK_SECONDS = 0.01
 _stations: dict[str, Station] = {}
 
 
@@ -53,6 +54,7 @@ class Station:
         self._running: dict[int, tuple[int, Batch]] = {}
         self._tickets: dict[Batch, int] = {}
         self._is_open = True
+        self._is_paused = self._is_waiting_for_wire = False
         self._reactor = Reactor()
         self._pool = LocalPool(threads)
         self._pool.open(self._reactor, self, limits)
@@ -75,6 +77,17 @@ class Station:
 
     def on_output(self, job: Job | None, stream: int, text: str) -> None:
         self._wire.send(wire.Printed(job.spec.key if job else None, stream, text))
+        if not self._is_waiting_for_wire:
+            self._keep_pace()
+
+    def _keep_pace(self) -> None:
+        """Tasks print no faster than the network carries it, and the caller shows it."""
+        self._is_waiting_for_wire = self._wire.is_backed_up
+        self._reactor.post(
+            lambda: self._pool.pause_output(self._is_paused or self._is_waiting_for_wire)
+        )
+        if self._is_waiting_for_wire:
+            self._reactor.call_later(_RECHECK_SECONDS, self._keep_pace)
 
     def on_lost(self, error: Exception) -> None:
         raise error
@@ -123,7 +136,8 @@ class Station:
             case Forget():
                 self._forget(message.job)
             case wire.Pause():
-                self._pool.pause_output(message.paused)
+                self._is_paused = message.paused
+                self._keep_pace()
             case wire.Rest():
                 self._pool.rest()
             case wire.Close():

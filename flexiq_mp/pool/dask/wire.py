@@ -17,6 +17,7 @@ from flexiq_mp.channel.messages import Order
 from flexiq_mp.pool.protocol import Outcome
 
 _LARGEST_INLINE = 64 << 10  # Dask copies what is inline, and limits it to 2 GB.
+_MOST_UNSENT = 64
 
 # To the station, beside the messages that brief a worker.
 
@@ -84,6 +85,10 @@ class Wire:
     def send(self, *messages: object) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed, and the connection with it.
             self._loop.call_soon_threadsafe(self._outbox.put_nowait, messages)
+
+    @property
+    def is_backed_up(self) -> bool:
+        return self._outbox.qsize() > _MOST_UNSENT
 
     async def run(self, deliver: Callable[[Sequence[Any]], bool | None]) -> None:
         """Pass on what arrives, still encoded, until `deliver` says True or the connection ends."""
