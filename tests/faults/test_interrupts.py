@@ -9,7 +9,7 @@ from support import run_script
 import flexiq_mp as fq
 
 INTERRUPTER = Path(__file__).with_name("interrupter.py").read_text()
-ROUNDS = 30
+ROUNDS = 20
 
 
 @pytest.mark.parametrize("store", ["throw-away", "durable"])

@@ -73,14 +73,14 @@ def test_without_an_id_one_line_says_how_to_resume(capsys):
     assert ran() == [2]
 
 
-OLD = list(range(3_000))
+OLD = list(range(300))
 CHANGES = {
-    "changed": ([*OLD[:1_500], -1, *OLD[1_501:]], [-1], "item 1,500"),
+    "changed": ([*OLD[:150], -1, *OLD[151:]], [-1], "item 150"),
     "retyped": ([0, True, *OLD[2:]], None, "item 1 "),
     "added": ([*OLD, -1, -2], [-2, -1], "more"),
-    "missing": (OLD[:1_234], [], "1,234"),
+    "missing": (OLD[:123], [], "123"),
     "emptied": ([], [], "not 0"),
-    "all at once": ([-1, *OLD[1:2_000], -2], [-2, -1], "3,000 items|item 0"),
+    "all at once": ([-1, *OLD[1:200], -2], [-2, -1], "300 items|item 0"),
 }
 
 

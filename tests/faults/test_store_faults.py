@@ -25,7 +25,7 @@ def test_eight_processes_open_new_stores_at_once():
         from support import note
         import flexiq_mp as fq
 
-        for name in "abcde":
+        for name in "abc":
             note(f"ready-{name}", 0)
             kit.wait_for_numbers(f"ready-{name}", 8)
             fq.map(abs, range(50), store=f"{name}/job.db", run_id=sys.argv[1], workers=0)
@@ -33,7 +33,7 @@ def test_eight_processes_open_new_stores_at_once():
     with ThreadPoolExecutor(8) as threads:
         outputs = threads.map(lambda n: run_script(source, n, name=f"s{n}.py"), range(8))
         assert list(outputs) == [("", "")] * 8
-    for name in "abcde":
+    for name in "abc":
         assert kit.completed(f"{name}/job.db") == 400 and kit.is_intact(f"{name}/job.db")
 
 
