@@ -17,14 +17,12 @@ from flexiq_mp.errors import FlexiqError
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            code = super().invoke(ctx)
-            sys.stdout.flush()
-        except FlexiqError as error:
-            return complain(error)
+            return super().invoke(ctx)
         except BrokenPipeError:  # The reader has all that it wants, as `head` does.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return DONE
-        return code
+        except (FlexiqError, OSError) as error:
+            return complain(error)
 
 
 @click.group(

@@ -90,6 +90,8 @@ def csv(
         raise OptionError("give --header or --no-header, not both")
     if options["header"] is None:
         options["header"] = not no_header
+    if os.path.isfile(script := function.rpartition(":")[0]):
+        folders.refuse_overwriting([script], [output, options["rejects"] or output])
     data = DataStdout() if "-" in (output, options["rejects"]) else None
     fn = load_function(function)
     if data:

@@ -87,7 +87,7 @@ class Batch:
         self._open.popleft()
         try:
             self._counts.update(vars(run.result()))
-        except Exception as error:
+        except BaseException as error:
             self._code = max(self._code, explain(error, run, job.source))
         else:
             self._files_done += 1

@@ -33,7 +33,7 @@ def share_out(sources: Sequence[str], folder: str, rejects_folder: str | None) -
         Files(source, os.path.join(folder, name), os.path.join(rejects_folder, rejects))
         for source, name, rejects in zip(sources, names, rejects_names, strict=True)
     ]
-    _refuse_overwriting(jobs)
+    refuse_overwriting(sources, [path for job in jobs for path in (job.target, job.rejects)])
     for each in (folder, rejects_folder):
         _make_folder(each)
     for job in jobs:
@@ -73,11 +73,11 @@ def _identity(path: str) -> object:
     return status.st_dev, status.st_ino
 
 
-def _refuse_overwriting(jobs: Sequence[Files]) -> None:
-    sources = {_identity(job.source): job.source for job in jobs}
-    for path in (path for job in jobs for path in (job.target, job.rejects)):
+def refuse_overwriting(inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    sources = {_identity(path): path for path in inputs}
+    for path in outputs:
         if source := sources.get(_identity(path)):
-            raise OptionError(f"the output {path} is the input {source}: give another folder")
+            raise OptionError(f"the output {path} is the input {source}: give another path")
 
 
 def _make_folder(path: str) -> None:

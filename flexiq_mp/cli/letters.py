@@ -66,10 +66,12 @@ def is_from_task(error: BaseException) -> bool:
 
 def explain(error: BaseException, run: Run | None, about: str = "") -> int:
     """Say why a job stopped, with the user's frames and none of ours, and give the exit code."""
-    if run is None or not is_from_task(error):
-        return complain(error, about)
-    say(str(letters_of(run, 1)[-1]))
-    return FAILED
+    if run and is_from_task(error):
+        say(str(letters_of(run, 1)[-1]))
+        return FAILED
+    if isinstance(error, KeyboardInterrupt):
+        raise error
+    return complain(error, about)
 
 
 def _dead_letters(run: Run, node: NodeRecord, limit: int) -> list[Letter]:

@@ -53,7 +53,9 @@ def _import(name: str) -> ModuleType:
 
 def _run_file(path: str) -> ModuleType:
     """As a script: it runs once, here, and its functions travel to the workers by value."""
-    sys.path.insert(0, os.path.dirname(path))
+    folder, name = os.path.split(path)
+    would_shadow = name.removesuffix(".py") in sys.stdlib_module_names  # such as csv.py
+    sys.path.insert(len(sys.path) if would_shadow else 0, folder)
     module = sys.modules[_SCRIPT] = ModuleType(_SCRIPT)
     module.__file__ = path
     cloudpickle.register_pickle_by_value(module)

@@ -16,9 +16,11 @@ _MISTAKES = (
     errors.CsvError,
     errors.OptionError,
     errors.RunMismatchError,
+    errors.SerializationError,
     errors.StoreError,
     errors.UnknownRunError,
     ImportError,
+    OSError,
 )
 
 

@@ -79,6 +79,8 @@ def _dask_pool(address: str) -> Iterator[Pool]:
 
     connect: Any = distributed.Client
     try:
+        # A client that is made with a bad address takes long to collect, and is noisy about it.
+        distributed.comm.get_address_host_port(address)
         client = connect(address, timeout=_DASK_CONNECT_SECONDS, set_as_default=False)
     except ValueError as error:
         raise OptionError(f"--dask {address!r} is not a scheduler's address: {error}") from None

@@ -35,7 +35,7 @@ def resume(run_id: str, store: str | None, progress: bool | None, **options: Any
         if status.kind == "csv":
             try:
                 say(row_counts(vars(run.result())))
-            except Exception as error:
+            except BaseException as error:
                 return explain(error, run)
         elif status.state != "completed":
             for letter in letters_of(run, 1):

@@ -68,6 +68,11 @@ def test_a_pipe_carries_only_data(cli, write, workers):
     assert not os.path.exists("main ran")
 
 
+def test_a_file_may_have_a_standard_modules_name(cli, write):
+    function = write("csv.py", INVERT) + ":invert"
+    assert cli("csv", function, "-", "-o", "-", input=numbers(1, 2))[0] == "id,inverse\n2,3\n"
+
+
 def test_a_closed_pipe_ends_quietly(cli, write):
     process = cli.start("csv", "builtins:dict", write("in.csv", numbers(200_000)), "-o", "-")
     assert process.stdout.readline() == "id\n"
@@ -96,6 +101,7 @@ def test_options_reach_a_modules_function(cli, write):
         ("os:sep", "in.csv -o out.csv", "is a str, not a function"),
         ("job.py:invert", "gone.csv -o out.csv", "Cannot read gone.csv"),
         ("job.py:invert", "in.csv -o in.csv", "is the source"),
+        ("job.py:invert", "in.csv -o job.py", "is the input job.py"),
         ("job.py:invert", "in.csv -o .", "is the input in.csv"),
         ("job.py:invert", "in.csv - -o out", "'-' works with one input"),
         ("job.py:invert", "in.csv job.py -o in.csv", "in.csv is a file"),
@@ -169,17 +175,22 @@ def test_an_edited_file_is_detected_on_resume(cli, write):
 def test_a_job_killed_at_random_points_ends_with_the_same_bytes(cli, write):
     script = """
         import random, time
-        from support import note
+        from support import wait_for_file
 
         def slow(row):
-            note("calls")
+            with open("calls", "a") as file:
+                file.write("\\n")
             time.sleep(0.001)
+            if row["id"] == "1999":
+                wait_for_file("go")  # so that no kill comes too late
             return {**row, "draw": random.random() / (int(row["id"]) % 97)}
     """
     write("in.csv", "id,text\n" + "".join(f'{n},"a,\n{n}"\n' for n in range(2_000)))
     command = ["csv", write("job.py", script) + ":slow", "in.csv", "--seed", 1]
     command += ["--on-error", "collect", "--workers", 2]
+    write("go", "")
     cli(*command, "-o", "whole.csv", code=1)
+    os.remove("go")
     os.remove("calls")
     command += ["-o", "out.csv", "--run-id", "job"]
     for calls in sorted(random.Random(1).sample(range(1, 1_700), 5)):
@@ -188,6 +199,7 @@ def test_a_job_killed_at_random_points_ends_with_the_same_bytes(cli, write):
         process.kill()
         assert process.wait() == -signal.SIGKILL and not os.path.exists("out.csv")
     before = len(notes("calls"))
+    write("go", "")
     cli(*command, code=1)
     assert len(notes("calls")) - before < 2_000
     assert Path("out.csv").read_bytes() == Path("whole.csv").read_bytes()
