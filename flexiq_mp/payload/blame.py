@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from flexiq_mp.payload.catalog import Catalog
-from flexiq_mp.payload.classes import attributes_of
+from flexiq_mp.payload.cloud import class_parts
 from flexiq_mp.payload.functions import closure_of, globals_read, has_library_globals
 from flexiq_mp.payload.pickler import pickling_error
-from flexiq_mp.payload.reading import safe_text
+from flexiq_mp.payload.reading import FAILURES, safe_text
 
 _MOST_PARTS = 1000
 _DEEPEST = 20
@@ -56,7 +57,8 @@ def _parts(obj: Any) -> Iterator[tuple[str, object]]:
         yield from ((f"element {at}", value) for at, value in enumerate(obj))
     elif isinstance(obj, type):
         yield from (("", base) for base in obj.__bases__)
-        yield from _attributes(attributes_of(obj), f"the class {obj.__qualname__}")
+        with suppress(*FAILURES):  # taking the class apart may be what failed
+            yield from _attributes(class_parts(obj).attributes, f"the class {obj.__qualname__}")
     elif hasattr(obj, "__wrapped__"):
         yield "", obj.__wrapped__
     elif isinstance(obj, property):

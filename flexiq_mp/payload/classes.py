@@ -1,28 +1,26 @@
-"""Classes by value. A class is built empty and then filled, because its contents refer to it."""
+"""Classes by value. cloudpickle builds and fills them; this decides whether a class needs that.
+
+A live class is never filled, and a worker builds each class once for each run.
+"""
 
 from __future__ import annotations
 
-import abc
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum
-from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
+from flexiq_mp.payload import cloud, enums
 from flexiq_mp.payload.catalog import Catalog, Identity, Namespace, identify, identities
 from flexiq_mp.payload.functions import PYTHON, check_python
 from flexiq_mp.payload.recipes import Call, Reduction, in_two_steps, recipe
 
 _IMMUTABLE_TYPE = 1 << 8
+# Without its slots, a copy's instances would have a `__dict__` that the original's cannot load.
 _NEEDED_AT_CREATION = ("__module__", "__slots__", "__orig_bases__")
-_LEFT_OUT = {
-    *_NEEDED_AT_CREATION,
-    "_abc_impl",
-    "__slotnames__",
-    "__annotate_func__",
-    "__annotations_cache__",
-}
+_CACHES = ("__slotnames__", "__annotations_cache__")  # would make equal definitions differ
+_METACLASS_HOOKS = ("__prepare__", "__new__", "__init__", "__setattr__")
+_MEMBER_HOOKS = ("__new_member__", "__init__")
 
 
 def is_native(cls: type) -> bool:
@@ -30,19 +28,20 @@ def is_native(cls: type) -> bool:
     return bool(cls.__flags__ & _IMMUTABLE_TYPE)
 
 
-def attributes_of(cls: type) -> Namespace:
+def _attributes(cls: Any, found: Namespace) -> Namespace:
+    # cloudpickle sorts them, and drops a `count = 0` if a base class has the same for now.
     attributes = {
         name: value
         for name, value in vars(cls).items()
-        if name not in _LEFT_OUT
-        and not (
-            type(value) in (GetSetDescriptorType, MemberDescriptorType)
-            and value.__objclass__ is cls
-        )
+        if name in found or any(vars(base).get(name, cls) is value for base in cls.__bases__)
     }
-    if vars(cls).get("__annotate_func__"):  # from Python 3.14
+    attributes = attributes | found
+    if vars(cls).get("__annotate_func__"):  # from Python 3.14; cloudpickle drops these too
         with suppress(NameError):
             attributes["__annotations__"] = cls.__annotations__
+    members = cls.__members__ if issubclass(cls, Enum) else ()
+    for name in (*_NEEDED_AT_CREATION, *_CACHES, *members):
+        attributes.pop(name, None)
     return attributes
 
 
@@ -50,81 +49,70 @@ def reduce_class(
     cls: type, catalog: Catalog, name: str | None, postponed: list[Call] | None
 ) -> Reduction:
     """`name` is given for the subject of a definition."""
-    body = {key: vars(cls)[key] for key in _NEEDED_AT_CREATION if key in vars(cls)}
+    make, body, fill, found = cloud.class_parts(cls)
+    body |= {key: vars(cls)[key] for key in _NEEDED_AT_CREATION if key in vars(cls)}
     body["__qualname__"] = cls.__qualname__
-    attributes = attributes_of(cls)
-    if postponed is not None and not issubclass(cls, Enum):
+    attributes, members = _attributes(cls, found), {}
+    if issubclass(cls, Enum):
+        body["__members__"], members = enums.values_of(cls), enums.member_attributes(cls)
+        attributes |= enums.lookup_table(cls)
+    elif postponed is not None:
         # The class's own instances can be loaded only once it has its methods.
-        own = [key for key, value in attributes.items() if type(value) is cls]
-        postponed.append(Call("attributes", cls, {key: attributes.pop(key) for key in own}))
+        own = {key: attributes.pop(key) for key in list(attributes) if type(attributes[key]) is cls}
+        postponed.append(Call("attributes", cls, fill, own))
     identity = tuple(identify(cls, is_worker=catalog.is_worker))
     return in_two_steps(
-        ("class", PYTHON, name, identity, type(cls), cls.__name__, cls.__bases__, body),
-        ("class state", attributes, _virtual_subclasses(cls)),
+        ("class", PYTHON, name, identity, make, type(cls), cls.__name__, cls.__bases__, body),
+        ("class state", fill, attributes, members),
     )
-
-
-def _virtual_subclasses(cls: type) -> list[type]:
-    if not isinstance(cls, abc.ABCMeta):
-        return []
-    references = abc._get_dump(cls)[0]  # type: ignore[attr-defined]
-    return [subclass for reference in references if (subclass := reference())]
 
 
 def _is_copy(catalog: Catalog, cls: type) -> bool:
     return cls in identities and catalog.copies.get(identities[cls].token) is cls
 
 
-def _library_metaclass(catalog: Catalog, metaclass: type) -> Any:
-    """A script's metaclass did its work in the sender, and would not expect an empty body."""
-    if metaclass.__name__ == "_TypedDictMeta":  # it refuses the bases that it made itself
-        return type
-    return next(
-        base for base in metaclass.__mro__ if issubclass(base, type) and not _is_copy(catalog, base)
-    )
-
-
 @contextmanager
-def _without_subclass_hooks(catalog: Catalog, bases: tuple[type, ...]) -> Iterator[None]:
-    """These too did their work in the sender, perhaps with arguments that nothing records."""
+def _without(catalog: Catalog, names: Iterable[str], *classes: type) -> Iterator[None]:
+    """Suspend a script's hooks. They did their work in the sender, and would do it twice."""
     hooks = {
-        ancestor: vars(ancestor)["__init_subclass__"]
-        for base in bases
-        for ancestor in base.__mro__
-        if "__init_subclass__" in vars(ancestor) and _is_copy(catalog, ancestor)
+        (owner, name): vars(owner)[name]
+        for cls in classes
+        for owner in cls.__mro__
+        for name in names
+        if name in vars(owner) and _is_copy(catalog, owner)
     }
-    for ancestor in hooks:
-        type.__delattr__(ancestor, "__init_subclass__")
+    for owner, name in hooks:
+        type.__delattr__(owner, name)
     try:
         yield
     finally:
-        for ancestor, hook in hooks.items():
-            type.__setattr__(ancestor, "__init_subclass__", hook)
+        for (owner, name), hook in hooks.items():
+            type.__setattr__(owner, name, hook)
 
 
 def _create(
-    catalog: Catalog, metaclass: type, name: str, bases: tuple[type, ...], body: Namespace
-) -> type:
-    maker = _library_metaclass(catalog, metaclass)
-    namespace = maker.__prepare__(name, bases)
-    for key, value in body.items():
-        namespace[key] = value
-    with _without_subclass_hooks(catalog, bases):
-        cls: type = maker.__new__(metaclass, name, bases, namespace)
-        maker.__init__(cls, name, bases, namespace)
-    return cls
+    catalog: Catalog,
+    make: Callable[..., type],
+    metaclass: type,
+    name: str,
+    bases: tuple[type, ...],
+    body: Namespace,
+) -> Any:
+    if metaclass.__name__ == "_TypedDictMeta":  # it refuses the bases that it made itself
+        return type.__new__(metaclass, name, bases, body)
+    with (
+        _without(catalog, _METACLASS_HOOKS, metaclass),
+        _without(catalog, ["__init_subclass__"], *bases),
+    ):
+        if not issubclass(metaclass, type(Enum)):
+            return cloud.new_class(make, metaclass, name, bases, body)
+        with _without(catalog, _MEMBER_HOOKS, *bases):
+            return enums.create(make, metaclass, name, bases, body)
 
 
 @recipe("class")
 def _make_class(
-    catalog: Catalog,
-    python: str,
-    name: str | None,
-    identity: tuple[str, str | None],
-    metaclass: type,
-    short_name: str,
-    bases: tuple[type, ...],
-    body: Namespace,
+    catalog: Catalog, python: str, name: str | None, identity: tuple[str, str | None], *parts: Any
 ) -> Any:
     token, live_name = identity
     cls = catalog.named.get(name) if name else catalog.find_live(live_name, token)
@@ -135,64 +123,33 @@ def _make_class(
         # The initializer's instances must belong to the class that the tasks see.
         cls = catalog.initialized.get(token, {}).get("")
         if cls is None:
-            cls = _create(catalog, metaclass, short_name, bases, body)
+            cls = _create(catalog, *parts)
         identities[cls] = Identity(token, live_name)
         catalog.copies[token] = cls
         catalog.unfilled.add(id(cls))
     if name and name not in catalog.named:
         catalog.register(name, cls, token)
-        if name == f"__main__:{short_name}":  # so that a task's own pickle calls find it
-            vars(catalog.module).setdefault(short_name, cls)
+        if name == f"__main__:{cls.__name__}":  # so that a task's own pickle calls find it
+            vars(catalog.module).setdefault(cls.__name__, cls)
     return cls
 
 
 @recipe("class state")
-def _fill_class(catalog: Catalog, cls: Any, attributes: Namespace, virtual: list[type]) -> None:
+def _fill_class(
+    catalog: Catalog, cls: Any, fill: Any, attributes: Namespace, members: dict[str, Namespace]
+) -> None:
     if id(cls) in catalog.unfilled:
         catalog.unfilled.discard(id(cls))
-        _set_attributes(catalog, cls, attributes)
-        for subclass in virtual:
-            abc.ABCMeta.register(cls, subclass)
+        _set_attributes(catalog, cls, fill, attributes)
+        is_initializers = identities[cls].token in catalog.initialized
+        for name, own in members.items():
+            present = vars(cls.__members__[name])
+            present.update(own | present if is_initializers else own)
 
 
 @recipe("attributes")
-def _set_attributes(catalog: Catalog, cls: type, attributes: Namespace) -> None:
-    if not _is_copy(catalog, cls):
-        return
-    kept = catalog.initialized.get(identities[cls].token, ())
-    owner = type if issubclass(cls, Enum) else _library_metaclass(catalog, type(cls))
-    for name, value in attributes.items():
-        if name not in kept:
-            owner.__setattr__(cls, sys.intern(name), value)
-
-
-def reduce_member(member: Any) -> Reduction:
-    """A member of an enum that is being built, and so cannot look its members up yet."""
-    data_type = member._member_type_
-    if hasattr(data_type, "__getnewargs__"):
-        arguments = data_type.__getnewargs__(member)
-    elif data_type.__new__ is object.__new__:
-        arguments = ()
-    else:
-        arguments = data_type.__reduce__(member)[1]
-    return in_two_steps(
-        ("member", type(member), data_type, member._name_, member._value_, arguments),
-        ("member state", vars(member)),
-    )
-
-
-@recipe("member")
-def _make_member(
-    catalog: Catalog, cls: Any, data_type: Any, name: str, value: object, arguments: tuple[Any, ...]
-) -> Any:
-    if name in cls._member_map_:
-        return cls._member_map_[name]
-    member = data_type.__new__(cls, *arguments)
-    vars(member).update(_name_=name, _value_=value)
-    return member
-
-
-@recipe("member state")
-def _fill_member(catalog: Catalog, member: Any, attributes: Namespace) -> None:
-    if id(type(member)) in catalog.unfilled:
-        vars(member).update(attributes | vars(member))
+def _set_attributes(catalog: Catalog, cls: type, fill: Any, attributes: Namespace) -> None:
+    if _is_copy(catalog, cls):
+        kept = catalog.initialized.get(identities[cls].token, ())
+        with _without(catalog, ["__setattr__"], type(cls)):
+            cloud.fill_class(fill, cls, {k: v for k, v in attributes.items() if k not in kept})

@@ -1,38 +1,33 @@
-"""Functions by value: their code, their source lines, and the globals that they read."""
+"""Functions by value: cloudpickle's parts, with our namespaces and the source for tracebacks."""
 
 from __future__ import annotations
 
 import functools
 import marshal
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from flexiq_mp.errors import SerializationError
+from flexiq_mp.payload import cloud
 from flexiq_mp.payload.catalog import Catalog, Namespace
 from flexiq_mp.payload.origins import is_user_module
 from flexiq_mp.payload.recipes import Call, Reduction, in_two_steps, rebuild, recipe
 
 PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
+# cloudpickle's choice of globals misses those of a class body. It also takes those that are only
+# assigned, and then we could not tell that an initializer set one to the value that it had.
 _READS_GLOBAL = {"LOAD_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
-_ATTRIBUTES = (
-    "__name__",
-    "__qualname__",
-    "__module__",
-    "__doc__",
-    "__defaults__",
-    "__kwdefaults__",
-)
 
 
 class _Analysis(NamedTuple):
     marshalled: bytes
     source: str
     globals_read: tuple[str, ...]
-    names: tuple[str, ...]
+    with_inner_names: CodeType | None  # if inner functions use names that it does not
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -51,12 +46,13 @@ def _analyse(code: CodeType, filename: str) -> _Analysis:
     codes = list(_nested(code))
     steps = [step for each in codes for step in dis.get_instructions(each)]
     last_line = max(end or 0 for each in codes for _, end, _, _ in each.co_positions())
+    names = tuple(dict.fromkeys(name for each in codes for name in each.co_names))
     linecache.checkcache(filename)
     return _Analysis(
         marshal.dumps(code),
         "".join(linecache.getlines(filename)[code.co_firstlineno - 1 : last_line]),
         tuple(dict.fromkeys(step.argval for step in steps if step.opname in _READS_GLOBAL)),
-        tuple(dict.fromkeys(name for each in codes for name in each.co_names)),
+        code.replace(co_names=names) if len(names) > len(code.co_names) else None,
     )
 
 
@@ -69,6 +65,7 @@ def check_python(sender: str) -> None:
 
 
 def reduce_code(code: CodeType) -> Reduction:
+    """By marshal: cloudpickle drops the file's name, and loads code from any Python version."""
     return rebuild, ("code", PYTHON, marshal.dumps(code), "")
 
 
@@ -83,6 +80,7 @@ def _load_code(catalog: Catalog, python: str, marshalled: bytes, source: str) ->
 
 
 def reduce_cell(cell: CellType) -> Reduction:
+    """cloudpickle gives each function cells of its own, which parts a shared `nonlocal`."""
     try:
         return rebuild, ("cell",), (None, {"cell_contents": cell.cell_contents})
     except ValueError:
@@ -126,16 +124,15 @@ def closure_of(function: FunctionType) -> Namespace:
     return values
 
 
-def _submodules(values: Iterable[object], names: tuple[str, ...]) -> list[ModuleType]:
-    """Those that the code may reach as attributes, as after `import xml.dom`."""
-    parents = [value.__name__ for value in values if type(value) is ModuleType]
-    found = []
-    for parent in parents:
-        for name in names:
-            if type(module := sys.modules.get(f"{parent}.{name}")) is ModuleType:
-                parents.append(f"{parent}.{name}")
-                found.append(module)
-    return found
+def _with_usable_annotations(function: FunctionType) -> FunctionType:
+    """From Python 3.14, cloudpickle fails on annotations that only a type checker can resolve."""
+    with suppress(NameError):
+        _ = function.__annotations__
+        return function
+    bare = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    for name in ("name", "qualname", "module", "doc", "defaults", "kwdefaults", "dict"):
+        setattr(bare, f"__{name}__", getattr(function, f"__{name}__"))
+    return bare
 
 
 def reduce_function(
@@ -150,13 +147,13 @@ def reduce_function(
         values[function.__name__] = function  # so that a task's own pickle calls find it
     if key and namespace.get("__package__"):
         values["__package__"] = namespace["__package__"]
-    submodules = _submodules([*values.values(), *closure_of(function).values()], analysis.names)
+    attributes, submodules = cloud.function_parts(_with_usable_annotations(function))
+    if analysis.with_inner_names:  # cloudpickle looks for submodules in the outermost code only
+        probe = FunctionType(analysis.with_inner_names, namespace, closure=function.__closure__)
+        _, submodules = cloud.function_parts(probe)
     if postponed is not None and values:
         postponed.append(Call("globals", key, values))
         values = {}
-    attributes = {name: getattr(function, name) for name in _ATTRIBUTES} | vars(function)
-    with suppress(NameError):  # from Python 3.14, annotations are evaluated here
-        attributes["__annotations__"] = function.__annotations__
     shipped = PYTHON, analysis.marshalled, analysis.source
     return in_two_steps(
         ("function", shipped, key, namespace.get("__name__"), function.__closure__),

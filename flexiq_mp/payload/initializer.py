@@ -5,12 +5,11 @@ from __future__ import annotations
 import pickle
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
 from flexiq_mp.payload.catalog import MAIN, Catalog
-from flexiq_mp.payload.classes import attributes_of
 from flexiq_mp.payload.origins import is_user_module
 from flexiq_mp.payload.reading import FAILURES
 
@@ -40,14 +39,14 @@ def _state(value: object) -> object:
 
 def _variables(catalog: Catalog, module: str) -> Iterator[tuple[str, object]]:
     """Script globals by name, and all else as `owner:name` (see `Catalog.initialized`)."""
-    owners: list[tuple[str, dict[str, Any]]] = list(catalog.namespaces.items())
-    owners += [(token, attributes_of(cls)) for token, cls in catalog.copies.items()]
+    owners: list[tuple[str, Mapping[str, Any]]] = list(catalog.namespaces.items())
+    owners += [(token, vars(cls)) for token, cls in catalog.copies.items()]
     if module != MAIN and is_user_module(module):
         # That module's lambdas travel by value, and would miss what is set in the module itself.
         owners.append((module, vars(sys.modules[module])))
     for owner, variables in owners:
         for name, value in list(variables.items()):
-            if not name.startswith("__"):
+            if not name.startswith(("__", "_abc_")):
                 yield name if owner == MAIN else f"{owner}:{name}", value
 
 

@@ -12,7 +12,8 @@ Without a blob, `Parcel.data` is these pickles. With one, `data` is empty and th
 2. the sections, each starting at a multiple of 64 bytes: first the pickles, then their
    out-of-band buffers in order.
 
-The pickles name no code of ours but `rebuild` and `refill` (see `recipes`).
+The pickles name no code of ours but `rebuild` and `refill` (see `recipes`). A class's also
+name cloudpickle's loaders, which it keeps for the sake of older pickles.
 """
 
 from __future__ import annotations
@@ -134,4 +135,6 @@ def open_parcel(parcel: Parcel) -> tuple[Any, int, list[memoryview]]:
         at += -at % _ALIGNMENT
         sections.append(view[at : at + length])
         at += length
+    if at > len(view):
+        raise EOFError(f"a blob has only {len(view)} of its {at} bytes")
     return _ViewReader(sections[0]), len(sections[0]), sections[1:]

@@ -11,7 +11,7 @@ _THIS_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @functools.cache
-def _is_user_file(path: str) -> bool:
+def is_user_file(path: str) -> bool:
     if path.startswith((_STANDARD_LIBRARY, _THIS_PACKAGE)):
         return False
     return _PACKAGE_FOLDERS.isdisjoint(path.split(os.sep))
@@ -23,7 +23,7 @@ def user_file(module: object) -> str | None:
         return None
     # Not getattr: that would make a lazy module load itself.
     path = object.__getattribute__(module, "__dict__").get("__file__")
-    return path if isinstance(path, str) and _is_user_file(path) else None
+    return path if isinstance(path, str) and is_user_file(path) else None
 
 
 def is_user_module(name: str | None) -> bool:

@@ -13,7 +13,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from flexiq_mp.parcels import Parcel
-from flexiq_mp.payload import classes, definitions, exceptions, functions, standard
+from flexiq_mp.payload import classes, cloud, definitions, exceptions, functions, standard
 from flexiq_mp.payload.catalog import MAIN, Catalog, identify, is_live, live, name_of
 from flexiq_mp.payload.layout import Full, Sink
 from flexiq_mp.payload.origins import is_user_module
@@ -49,7 +49,6 @@ class Pickler(pickle.Pickler):
         super().__init__(self.sink, 5, buffer_callback=self.sink.offer)
         self.catalog = catalog
         self.postponed: list[Call] | None = None
-        self._open_enums: list[type] = []
         self._reducers: dict[int, tuple[type, Any]] = {}
         self._imported: dict[int, object] = {id(rebuild): rebuild, id(refill): refill}
 
@@ -57,8 +56,7 @@ class Pickler(pickle.Pickler):
         self.clear_memo()
         self.sink.chunks.clear()
         self.sink.size = 0
-        if self._open_enums or len(self._reducers) > _MOST_KEPT_TYPES:
-            self._open_enums.clear()
+        if len(self._reducers) > _MOST_KEPT_TYPES:
             self._reducers.clear()
 
     def reducer_override(self, obj: Any) -> Any:
@@ -108,8 +106,6 @@ class Pickler(pickle.Pickler):
         return self._by_name(cls, name_of(cls)) or self._class_by_value(cls, None)
 
     def _class_by_value(self, cls: type, name: str | None) -> Reduction:
-        if issubclass(cls, Enum):
-            self._open_enums.append(cls)
         return classes.reduce_class(cls, self.catalog, name, self.postponed)
 
     def _reduce_cached(self, cached: Any) -> Any:
@@ -126,9 +122,7 @@ class Pickler(pickle.Pickler):
         return (is_known and self._by_name(sentinel, f"{MAIN}:{name}")) or NotImplemented
 
     def _reduce_member(self, member: Any) -> Any:
-        if type(member) in self._open_enums:
-            return classes.reduce_member(member)
-        is_declared = type(member)._member_map_.get(member._name_) is member
+        is_declared = type(member).__members__.get(member._name_) is member
         # By name, because a copy of its value need not equal the value.
         return (operator.getitem, (type(member), member._name_)) if is_declared else NotImplemented
 
@@ -136,8 +130,7 @@ class Pickler(pickle.Pickler):
         name = module.__name__
         if name in sys.modules and not functions.is_registered_by_value(name):
             return import_module, (name,)
-        contents = {key: value for key, value in vars(module).items() if not key.startswith("__")}
-        return ModuleType, (name,), contents
+        return cloud.reduce_standard(module, ModuleType)
 
     def _by_name(self, obj: Any, name: str) -> Reduction | None:
         """A reference to the definition, or None for what was born in a worker."""

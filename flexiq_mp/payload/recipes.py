@@ -52,8 +52,5 @@ class Call:
     def __init__(self, *arguments: object) -> None:
         self.arguments = arguments
 
-    def __call__(self) -> None:
-        """Lets it stand for the callable of a reduction, which pickle checks but never calls."""
-
     def __reduce__(self) -> Reduction:
         return rebuild, self.arguments

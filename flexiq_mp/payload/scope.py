@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -112,9 +113,21 @@ class Scope:
         return Cutter(self._catalog, has_pickles).cut(values, start)
 
     def unpack(self, block: Block) -> tuple[Sequence[Any], dict[int, BaseException]]:
-        """Fresh values, with None for each that is broken, and the errors of those by index."""
+        """Fresh values, with None for each that is broken, and the errors of those by index.
+
+        A `stop` of `sys.maxsize` means all. If the parcel cannot be read then, there is no telling
+        how many values are lost, and the `SerializationError` is raised.
+        """
         start, stop, origin, parcel = block
-        values, broken = read_each(self._catalog, parcel)
+        try:
+            values, broken = read_each(self._catalog, parcel)
+            if origin + len(values) < stop < sys.maxsize:
+                raise EOFError(f"it ends after {len(values)} values")
+        except FAILURES as cause:
+            error = failure("read the saved data", cause)
+            if stop == sys.maxsize:
+                raise error from cause
+            return [None] * (stop - start), dict.fromkeys(range(start, stop), error)
         if stop - start != len(values):
             values = values[start - origin : stop - origin]
         return values, {origin + at: e for at, e in broken.items() if start <= origin + at < stop}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copyreg
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum
 from gc import get_referents
 from typing import Any
@@ -28,6 +28,8 @@ _HOOKS = {
     *("__slots__", "__getattr__", "__getattribute__"),
 }
 _MOST_LEARNED_TYPES = 256
+_MOST_NESTED_PARTS = 16  # beyond that, the C pickler is quicker than a loop
+_LARGEST_COPIED_ARRAY = 16 << 10
 _REUSABLE_SIZE = 4 << 10  # clearing a memo costs as much as the largest pickle that it has held
 
 
@@ -48,22 +50,51 @@ class Snapshotter:
             immutable = self._immutable
             for part in get_referents(copy):  # for a few parts, quicker than `issuperset`
                 if type(part) not in immutable:
-                    return self.freeze(value)
+                    places = value.items() if kind is dict else enumerate(value)
+                    return self._nested(value, copy, places)
             return copy
         if kind is tuple:
             if self._all_immutable(map(type, value)):
                 return value
-        elif kind in self._immutable:
+            return self._nested(value, list(value), enumerate(value))
+        if kind in self._immutable:
             return value
-        elif kind not in self._copiers:
+        if kind not in self._copiers:
             frozen = self.freeze(value)
             self._learn(kind)  # only now: its definition is recorded, and known to pickle
             return frozen
-        elif (copier := self._copiers[kind]) and (
+        if (copier := self._copiers[kind]) and (
             copy := copier(value, self._all_immutable)
         ) is not None:
             return copy
         return self.freeze(value)
+
+    def _nested(self, value: Any, copy: Any, places: Iterable[tuple[Any, Any]]) -> object:
+        """Put a copy of each flat part into `copy`. If there is any other, pickle `value`."""
+        if len(copy) > _MOST_NESTED_PARTS:
+            return self.freeze(value)
+        immutable = self._immutable
+        copies: dict[int, object] = {}  # a part that appears twice stays one object
+        for key, part in places:
+            kind = type(part)
+            if type(key) not in immutable:
+                return self.freeze(value)
+            if kind in immutable:
+                continue
+            if kind is dict or kind is list or kind is tuple:
+                flat = part if kind is tuple else part.copy()
+                for inner in get_referents(flat):
+                    if type(inner) not in immutable:
+                        return self.freeze(value)
+            elif (
+                not (copier := self._copiers.get(kind))
+                or (flat := copier(part, self._all_immutable)) is None
+            ):
+                frozen = self.freeze(value)
+                self._learn(kind)
+                return frozen
+            copy[key] = copies.setdefault(id(part), flat)
+        return tuple(copy) if type(value) is tuple else copy
 
     def freeze(self, value: object) -> bytearray | Large:
         self.has_pickles = True
@@ -85,7 +116,7 @@ class Snapshotter:
         return frozen
 
     def _learn(self, kind: type) -> None:
-        if len(self._copiers) >= _MOST_LEARNED_TYPES:
+        if kind in self._copiers or len(self._copiers) >= _MOST_LEARNED_TYPES:
             return
         # A class that was born in a worker travels by value, as it is at that moment.
         is_settled = is_importable(kind) or id(kind) in self._catalog.references
@@ -104,6 +135,8 @@ def _is_immutable(kind: type) -> bool:
 def _copier_for(kind: Any) -> Callable[[Any, Any], Any] | None:
     if f"{kind.__module__}.{kind.__name__}" in _NAIVE_IS_IMMUTABLE:
         return _keep_naive
+    if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+        return _copy_array
     hooks = _HOOKS & {
         name
         for base in kind.__mro__[:-1]
@@ -123,6 +156,12 @@ def _keep_naive(moment: Any, all_immutable: Any) -> Any:
 
 def _keep_flat(fields: Any, all_immutable: Any) -> Any:
     return fields if all_immutable(map(type, tuple.__iter__(fields))) else None
+
+
+def _copy_array(array: Any, all_immutable: Any) -> Any:
+    # Other dtypes may hold objects, or can be altered themselves. A copy is always writable.
+    is_plain = array.dtype.isbuiltin == 1 and array.dtype.kind in "biufc" and array.flags.writeable
+    return array.copy("A") if is_plain and array.nbytes <= _LARGEST_COPIED_ARRAY else None
 
 
 def _copy_instance(instance: Any, all_immutable: Any) -> Any:

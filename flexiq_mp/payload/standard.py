@@ -1,4 +1,4 @@
-"""Standard-library objects that code often holds, and that plain pickle refuses or gets wrong."""
+"""Standard objects that plain pickle cannot carry. We reduce those that cloudpickle cannot."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ import sys
 import typing
 from collections.abc import Callable
 from importlib import import_module
-from types import CellType, CodeType, MappingProxyType, MethodType
+from types import CellType, CodeType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from flexiq_mp.payload import cloud
 from flexiq_mp.payload.catalog import MAIN, Catalog, look_up
 from flexiq_mp.payload.functions import reduce_cell, reduce_code
-from flexiq_mp.payload.recipes import Call, Reduction, rebuild, recipe
+from flexiq_mp.payload.recipes import Reduction, rebuild, recipe
 
 Reducer = Callable[[Any], Any]
 
@@ -36,22 +37,10 @@ def reduce_as_global(module: str, obj: object) -> Any:
     return (rebuild, ("global", module, name)) if name else NotImplemented
 
 
-def _with_cloudpickle(obj: object) -> Any:
-    import cloudpickle
-
-    return cloudpickle.Pickler.dispatch_table[type(obj)](obj)
-
-
 def _reduce_method(method: MethodType) -> Any:
     # Pickle asks the object for the method's name, which may mean something else or nothing.
     named = getattr(type(method.__self__), getattr(method, "__name__", ""), None)
-    if named is method.__func__:
-        return NotImplemented
-    return Call("global", "types", "MethodType"), (method.__func__, method.__self__)
-
-
-def _reduce_property(obj: property) -> Reduction:
-    return type(obj), (obj.fget, obj.fset, obj.fdel, obj.__doc__)
+    return NotImplemented if named is method.__func__ else cloud.reduce_standard(method)
 
 
 def _reduce_weak_mapping(mapping: Any) -> Reduction:
@@ -64,45 +53,39 @@ def _reduce_typing_name(obj: Any) -> Any:
         return NotImplemented
     fields = ("__supertype__", "__value__")
     arguments = [getattr(obj, field) for field in fields if hasattr(obj, field)]
-    options = {
-        option: value
-        for option in ("bound", "covariant", "contravariant", "type_params")
-        if (value := getattr(obj, f"__{option}__", None))
-    }
-    kind: Any = type(obj)
-    maker = functools.partial(kind, **options)
-    return maker, (obj.__name__, *arguments, *getattr(obj, "__constraints__", ()))
+    maker: Any = type(obj)
+    if parameters := getattr(obj, "__type_params__", None):
+        maker = functools.partial(maker, type_params=parameters)
+    return maker, (obj.__name__, *arguments)
 
 
 _BY_TYPE: dict[type, Reducer] = {
     CellType: reduce_cell,
     CodeType: reduce_code,
     MethodType: _reduce_method,
-    MappingProxyType: lambda proxy: (Call("global", "types", "MappingProxyType"), (dict(proxy),)),
-    property: _reduce_property,
-    classmethod: lambda method: (classmethod, (method.__func__,)),
-    staticmethod: lambda method: (staticmethod, (method.__func__,)),
     functools.cached_property: lambda obj: (type(obj), (obj.func,), {"attrname": obj.attrname}),
     WeakKeyDictionary: _reduce_weak_mapping,
     WeakValueDictionary: _reduce_weak_mapping,
 }
-_TYPING_NAMES = {"TypeVar", "TypeVarTuple", "ParamSpec", "NewType", "TypeAliasType"}
+_TYPING_NAMES = {"TypeVarTuple", "ParamSpec", "NewType", "TypeAliasType"}
 # After `from random import randint`, a copy would give every worker the same numbers.
 _PROCESS_STATE = {"random.Random", "numpy.random.mtrand.RandomState", "os._Environ"}
+# By name, so that other types do not cost its import. Not files, which it would silently copy.
 _KNOWN_TO_CLOUDPICKLE = {
     *(f"builtins.{o}dict_{view}" for o in ("", "o") for view in ("keys", "values", "items")),
     *(f"abc.abstract{kind}" for kind in ("classmethod", "staticmethod", "property")),
-    "builtins.getset_descriptor",
-    "builtins.memoryview",
+    *(f"builtins.{kind}" for kind in ("classmethod", "staticmethod", "property", "mappingproxy")),
+    *("builtins.getset_descriptor", "builtins.memoryview", "typing.TypeVar"),
 }
 
 
 def reducer_for(kind: type) -> Reducer | None:
     module, name = kind.__module__, kind.__name__
     if f"{module}.{name}" in _KNOWN_TO_CLOUDPICKLE:
-        return _with_cloudpickle
+        return cloud.reduce_standard
     if module == typing.__name__ and name in _TYPING_NAMES:
         return _reduce_typing_name
+    # cloudpickle copies `dataclasses.MISSING`, and then every field seems to have a default.
     is_marker = module == "dataclasses" and name.startswith("_") and name.isupper()
     if is_marker or f"{module}.{name}" in _PROCESS_STATE:
         return functools.partial(reduce_as_global, module)

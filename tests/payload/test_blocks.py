@@ -2,6 +2,7 @@ import collections
 import datetime
 import gc
 import operator
+import sys
 import threading
 
 import numpy as np
@@ -9,7 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from flexiq_mp.blobs import Blob
 from flexiq_mp.errors import SerializationError
+from flexiq_mp.parcels import Parcel
 
 
 class Unloadable:
@@ -102,6 +105,27 @@ def test_a_snapshot_is_the_value_at_that_moment(cell, link):
         assert (type(c), type(f)) == (main.A, bytearray)
 
 
+def test_nested_snapshots_are_copied_and_keep_their_shape(cell, link):
+    main = cell("import dataclasses\n@dataclasses.dataclass\nclass A:\n  x: object")
+    row, inner, point, array = {"x": 0}, [0], link.ship(main.A)(0), np.zeros((2, 2), order="F")
+    loop, boxed = [inner], np.empty(1, object)
+    loop.append(loop)
+    boxed[0] = inner
+
+    def results():
+        for n in range(3):
+            row["x"] = inner[0] = point.x = array[0, 0] = n
+            yield from ((row,), {"a": inner, "b": inner}, (point, 1), [array], loop, boxed)
+
+    values, _ = link.unpack(link.caller, link.reply(results()))
+    for n in range(3):
+        a, b, c, d, e, f = values[6 * n : 6 * n + 6]
+        assert (a, b, c) == (({"x": n},), {"a": [n], "b": [n]}, (main.A(n), 1))
+        assert (d[0][0, 0], e[0], f[0]) == (n, [n], [n])
+        assert (b["a"] is b["b"], d[0].flags.f_contiguous, e[1] is e) == (True, True, True)
+    assert type(link.worker.snapshot((row, point, array))) is tuple
+
+
 def test_immutable_values_keep_their_types(link):
     moment = datetime.datetime(2020, 1, 1)
     values = [np.float32(1), moment, moment.replace(tzinfo=datetime.UTC), moment.date()] * 3
@@ -132,6 +156,25 @@ def test_what_shares_an_unloadable_object_is_broken_too(link):
     assert values == [None, good, None, None, 5]
     assert all(isinstance(error.__cause__, ZeroDivisionError) for error in broken.values())
     assert gc.isenabled()
+
+
+@pytest.mark.parametrize("kept", [0, 5, 90, 500_000])
+def test_a_truncated_parcel_breaks_each_of_its_values(link, kept):
+    (block,) = link.caller.blocks([np.ones(100_000), 1, 2], 10, snapshots=False)
+    (small,) = cut(link, ["x" * 100, 1, 2])
+    for parcel in (
+        Parcel(b"", Blob.write([block.parcel.blob.map()[:kept]])),
+        Parcel(small.parcel.data[: min(kept, 100)]),
+    ):
+        values, broken = link.worker.unpack(block._replace(start=11, parcel=parcel))
+        assert (values, list(broken)) == ([None, None], [11, 12])
+        assert all(type(error) is SerializationError for error in broken.values())
+
+
+def test_a_truncated_parcel_of_unknown_length_is_an_error(link):
+    (block,) = cut(link, [1, 2])
+    with pytest.raises(SerializationError, match="cannot read the saved data"):
+        link.worker.unpack(block._replace(stop=sys.maxsize, parcel=Parcel(block.parcel.data[:-2])))
 
 
 def is_bad(value):

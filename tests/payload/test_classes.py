@@ -4,6 +4,7 @@ from types import ModuleType
 
 import pytest
 
+from flexiq_mp.errors import SerializationError
 from flexiq_mp.payload.scope import Scope
 
 # Each defines `value`, and `check`, which must hold for it in the worker and back in the caller.
@@ -29,7 +30,7 @@ CLASSES = {
         def check(v): return v.is_known() and A.ZERO.x == 0 and not hasattr(v, "__dict__")
     """,
     "enums": """
-        import datetime, enum
+        import enum
         class Planet(enum.Enum):
             EARTH = HOME = (5, 6)
             def __init__(self, mass, radius): self.mass = mass
@@ -37,12 +38,37 @@ CLASSES = {
         class Bits(enum.IntFlag): A, B = 1, 2
         class Word(enum.StrEnum): HI = enum.auto()
         class Mark(enum.Enum): ONLY = object()
-        class Day(datetime.date, enum.Enum): FIRST = 2020, 1, 2
-        value = [Planet.HOME, Bits.A | Bits.B, Word.HI, Mark.ONLY, Day.FIRST]
+        value = [Planet.HOME, Bits.A | Bits.B, Word.HI, Mark.ONLY]
         def check(v):
-            same = [Planet((5, 6)), Bits(3), Word("hi"), Mark["ONLY"], *Day]
+            same = [Planet((5, 6)), Bits(3), Word("hi"), Mark["ONLY"]]
             return (all(a is b for a, b in zip(v, same, strict=True)) and v[0].heavier() == 6
-                    and v[1:3] == [3, "hi"] and v[4].day == 2 and ~Bits.A is Bits.B)
+                    and v[1:3] == [3, "hi"] and Planet["HOME"] is v[0] and ~Bits.A is Bits.B)
+    """,
+    "enums with hooks": """
+        import enum
+        class Meta(enum.EnumType):
+            def labels(cls): return [member.label for member in cls]
+        class Labelled(enum.Enum):
+            def __new__(cls, value, label):
+                member = object.__new__(cls)
+                member._value_, member.label = value, label
+                cls._value2member_map_[label] = member
+                return member
+        class Size(Labelled, metaclass=Meta): S, L = (1, "small"), (2, "large")
+        class Mask(enum.Flag): NONE, A, B, BOTH = 0, 1, 2, 3
+        class Step(enum.Enum):
+            TWICE = enum.member(lambda x: 2 * x)
+            def next(self): return NEXT[self]
+        NEXT, value = {Step.TWICE: Size.S}, [Size.L, Mask.BOTH, Step.TWICE]
+        def check(v):
+            return (v[:2] == [Size("large"), Mask(3)] and Size.labels() == ["small", "large"]
+                    and not Mask.NONE and v[2].value(2) == 4 and v[2].next() is Size.S)
+    """,
+    "attributes in order, also those that a base has": """
+        class Base: count = 0
+        class A(Base): z, count, a = 1, 0, 2
+        value = A()
+        def check(v): return [k for k in vars(type(v)) if k[0] != "_"] == ["z", "count", "a"]
     """,
     "tuples and typed dicts": """
         import collections, typing
@@ -79,6 +105,7 @@ CLASSES = {
             def __new__(meta, name, bases, body, **options):
                 assert "size" in body
                 return super().__new__(meta, name, bases, body, **options)
+            def __setattr__(cls, name, value): raise AttributeError("read-only")
         class Base(metaclass=Meta):
             size, plugins = 0, {}
             def __init_subclass__(cls, key): Base.plugins[key] = cls
@@ -96,6 +123,14 @@ if sys.version_info >= (3, 12):
             def get[U](self, x: Pair[U]) -> T: return 1
         value = A()
         def check(v): return v.get(0)
+    """
+if sys.version_info >= (3, 14):
+    CLASSES["lazy annotations"] = """
+        class A:
+            x: int
+            def get(self, a: Unknown = 1, *, b=2): return a + b
+        value = A()
+        def check(v): return v.get() == 3 and A.__annotations__ == {"x": int}
     """
 
 
@@ -132,6 +167,20 @@ def test_an_unchanged_class_has_the_same_definition_in_any_scope(cell, link, sou
     again = fresh.take_definitions()
     assert again
     assert again == {name: link.definitions[name] for name in again}
+
+
+def test_an_enum_that_would_arrive_changed_is_refused(cell, link):
+    main = cell("""
+        import enum
+        class Odd(int, enum.Enum):
+            def __new__(cls, number):
+                member = int.__new__(cls, number)
+                member._value_ = number + 1
+                return member
+            ONE = 1
+    """)
+    with pytest.raises(SerializationError, match=r"Odd\.ONE .* define the enum in a module"):
+        link.caller.dump(main.Odd)
 
 
 def test_a_later_process_gets_its_own_class(cell, link):

@@ -19,6 +19,7 @@ FUNCTIONS = {
     "method": "class A:\n  def __m(self, x): return 3 * x\n  def m(s): return s.__m\nf = A().m()",
     "classmethod": "class A:\n  k = 3\n  @classmethod\n  def m(cls, x): return cls.k * x\nf = A.m",
     "submodule": "import xml.dom.minidom\ndef f(x): return xml.dom.minidom.Node.TEXT_NODE * x",
+    "class body": "K = 3\ndef f(x):\n  class A: k = K\n  return A.k * x",
     "stream": "from sys import stderr\ndef f(x): return stderr.write('') + 6",
     "view": "KEYS = {1: 0, 2: 0}.keys()\ndef f(x): return sum(KEYS) * x",
     "attribute name": "import threading\nreal = threading.Lock()\ndef f(x): return x.real * 3",
@@ -260,6 +261,27 @@ def test_a_local_initializer_in_a_module(new_link):
 
     assert new_link(initialized_by(init)).map(lambda x: x * MODEL, [2]) == [6]
     assert "MODEL" not in globals()
+
+
+def test_importable_functions_and_plain_data_do_without_cloudpickle():
+    script = """if True:
+        import datetime, functools, json, pathlib, sys
+        from flexiq_mp.payload.scope import Scope
+        scope = Scope.caller()
+        scope.load(scope.dump(functools.partial(json.dumps, indent=1)))
+        items = [{"day": datetime.date.today()}, pathlib.Path(), ValueError(1), {1j}, range(2)]
+        (block,) = scope.blocks(list(map(scope.snapshot, items)), 0, snapshots=True)
+        sys.exit(scope.unpack(block)[1] or "cloudpickle" in sys.modules)
+    """
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_submodule_that_only_an_inner_function_uses_is_imported(cell, link, monkeypatch):
+    main = cell("import xml.dom.pulldom\ndef f(): return lambda: xml.dom.pulldom.COMMENT")
+    parcel = link.caller.dump(main.f)
+    monkeypatch.delitem(sys.modules, "xml.dom.pulldom")
+    monkeypatch.delattr(main.xml.dom, "pulldom")
+    assert link.worker.load(parcel)()() == "COMMENT"
 
 
 def test_a_worker_imports_little():

@@ -8,10 +8,10 @@ from importlib.machinery import ModuleSpec
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from flexiq_mp.payload.fingerprint_bytecode import Import, read
-from flexiq_mp.payload.fingerprint_graph import Shape
-from flexiq_mp.payload.fingerprint_imports import imported_modules, is_library, module_content
-from flexiq_mp.payload.fingerprint_values import (
+from flexiq_mp.payload.fingerprint.bytecode import Import, read
+from flexiq_mp.payload.fingerprint.graph import Shape
+from flexiq_mp.payload.fingerprint.imports import imported_modules, is_library, module_content
+from flexiq_mp.payload.fingerprint.values import (
     attributes,
     is_library_export,
     qualified_name,

@@ -7,7 +7,7 @@ import sys
 from hashlib import sha256
 from typing import Any
 
-from flexiq_mp.payload.fingerprint_graph import Shape
+from flexiq_mp.payload.fingerprint.graph import Shape
 
 _CHUNK_BYTES = 1 << 18
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from flexiq_mp.payload.fingerprint_plain import NUMBERS, STRINGS, encode_scalars
+from flexiq_mp.payload.fingerprint.plain import NUMBERS, STRINGS, encode_scalars
 
 _LONGEST_INLINE_STRING = 256
 _MOST_REFINEMENTS = 8

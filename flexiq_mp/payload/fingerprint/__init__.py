@@ -1,6 +1,6 @@
 """Tells whether code and items are the ones that a stored result came from.
 
-Digests are kept in stores, so the tags and limits in the fingerprint_* modules are a format:
+Digests are kept in stores, so the tags and limits in this package are a format:
 changing one makes every stored run look changed. A test pins the digests of sample values.
 """
 
@@ -8,10 +8,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from types import FunctionType
 
-from flexiq_mp.payload import fingerprint_plain as plain
-from flexiq_mp.payload.fingerprint_definitions import Definitions
-from flexiq_mp.payload.fingerprint_graph import Graph, Shape
-from flexiq_mp.payload.fingerprint_values import qualified_name, value_shape
+from flexiq_mp.payload.fingerprint import plain
+from flexiq_mp.payload.fingerprint.definitions import Definitions
+from flexiq_mp.payload.fingerprint.graph import Graph, Shape
+from flexiq_mp.payload.fingerprint.values import qualified_name, value_shape
 
 _PYTHON = "Python version"
 _DIGEST_BYTES = 12

@@ -21,10 +21,10 @@ from types import (
 )
 from typing import Any
 
-from flexiq_mp.payload import fingerprint_plain as plain
-from flexiq_mp.payload.fingerprint_arrays import array_shape
-from flexiq_mp.payload.fingerprint_graph import Shape
-from flexiq_mp.payload.fingerprint_imports import is_library
+from flexiq_mp.payload.fingerprint import plain
+from flexiq_mp.payload.fingerprint.arrays import array_shape
+from flexiq_mp.payload.fingerprint.graph import Shape
+from flexiq_mp.payload.fingerprint.imports import is_library
 
 _PICKLE_PROTOCOL = 4
 _SHORTEST_BULK_CONTAINER = 32

@@ -11,7 +11,7 @@ from itertools import takewhile
 from types import CodeType
 from typing import Any, NamedTuple
 
-from flexiq_mp.payload.fingerprint_plain import encode_scalars
+from flexiq_mp.payload.fingerprint.plain import encode_scalars
 
 # The compiler's output depends on where lines break (NOP, fused pairs, jumps to jumps) and on
 # whether a name was imported in the same file or cell (PUSH_NULL, LOAD_METHOD).
