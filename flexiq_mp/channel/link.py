@@ -74,7 +74,7 @@ class Link:
             except OSError as error:
                 if error.errno != errno.ETOOMANYREFS:
                     raise
-                # A user may have only so many descriptors under way, and no event says when fewer are.
+                # Too many descriptors are under way, and no event says when fewer are.
                 time.sleep(0.001)
                 if not self._socket.getblocking():
                     return False

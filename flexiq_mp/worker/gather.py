@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from flexiq_mp.errors import SerializationError
 from flexiq_mp.parcels import Block, DeadLetter, Outcomes, Parcel
 from flexiq_mp.payload.scope import Scope
 from flexiq_mp.status import Failure
@@ -26,7 +27,11 @@ class Unpacker:
     def __call__(self, block: Block) -> Unpacked:
         entry = next((each for each in self._recent if each[0] is block.parcel), None)
         if entry is None:
-            entry = block.parcel, self._scope.unpack(Block(block.origin, sys.maxsize, *block[2:]))
+            try:
+                whole = self._scope.unpack(Block(block.origin, sys.maxsize, *block[2:]))
+            except SerializationError:  # The parcel is damaged, which each value is to tell.
+                return self._scope.unpack(block)
+            entry = block.parcel, whole
         values, broken = entry[1]
         low, high = block.start - block.origin, block.stop - block.origin
         others = [each for each in self._recent if each is not entry]

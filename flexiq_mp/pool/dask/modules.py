@@ -17,8 +17,7 @@ from importlib.machinery import EXTENSION_SUFFIXES, PathFinder, all_suffixes
 from pathlib import Path
 
 from flexiq_mp.parcels import Parcel
-from flexiq_mp.payload.fingerprint_imports import is_library
-from flexiq_mp.payload.origins import user_file
+from flexiq_mp.payload.origins import is_user_file, user_file
 from flexiq_mp.pool.protocol import Job
 
 Package = Mapping[str, bytes]
@@ -83,7 +82,7 @@ class Luggage:
                 break
             folders = list(spec.submodule_search_locations or ())
             if origin := spec.origin:  # Otherwise it is a namespace, which may be any folder.
-                if origin in self.packages or is_library({"__file__": origin}):
+                if origin in self.packages or not is_user_file(origin):
                     break
                 self.packages[origin] = _read(Path(folders[0] if folders else origin), depth)
                 return self.packages[origin]
