@@ -55,12 +55,14 @@ class ActiveRun:
         return self.requests[node]
 
     def build(self, tx: Transaction, assignment: Assignment) -> Batch:
-        """The batch for an assignment, cut short if its items are large."""
+        """The batch for an assignment, cut short if its items are large, or at a block's end."""
         node: Node = assignment.request.owner[1]
         start, stop = assignment.start, assignment.stop
         items: list[Block] = []
         if node.plan.kind.has_children:
             items = blocks.blocks(tx, node.key, Role.ITEMS, start, stop, sizing.MAX_BYTES)
+            if len(items) > 1 and stop < items[-1].stop:
+                del items[-1]  # or two workers would each unpickle that block
             stop = min(stop, items[-1].stop)
         inputs = [self._outcomes(tx, self.tracker.nodes[name]) for name in node.plan.inputs]
         patience = assignment.request.sizer.patience(stop - start)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import struct
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +21,14 @@ _SLACK = _BLOCK_BYTES // 4  # by which a slice may overrun a block, as its size 
 _GROWTH = 4
 _FEW = 256
 _MOST_SHARED_BUFFERS = 8
+
+
+def compact(values: list[Any], common_type: type | None) -> Sequence[Any]:
+    """Many long integers as an array: pickle takes twice as long over those beyond 32 bits."""
+    if common_type is int and len(values) > _FEW and values[-1].bit_length() > 31:
+        with contextlib.suppress(struct.error):
+            return array("q", struct.pack(f"{len(values)}q", *values))
+    return values
 
 
 class _Unpicklable(Exception):
@@ -61,7 +72,7 @@ class Cutter:
             return 1, values[first].parcel
         pickler = ValuePickler(self._catalog)
         stop = min(len(values), first + MOST_VALUES)
-        if type(values) is range:
+        if type(values) in (range, array):
             pickler.dump(values[first:stop])
             return stop - first, pickler.sink.parcel()
         try:

@@ -3,7 +3,7 @@
 A parcel holds a sequence of values as one or more protocol-5 pickles, back to back, which share
 one memo. Each pickle is a slice of the sequence:
 
-- a list or a range holds the values themselves;
+- a list holds the values themselves, and so does a range or an `array`, which stands alone;
 - a list inside a 1-tuple holds snapshots: each bytearray in it is a pickle of `[value]`.
 
 Without a blob, `Parcel.data` is these pickles. With one, `data` is empty and the blob holds:

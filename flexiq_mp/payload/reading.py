@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import pickle
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -84,6 +85,8 @@ def _load(
                 return part
             if type(part) is tuple:
                 _thaw(part[0], values, broken)
+            elif type(part) is array:
+                return part.tolist()
             else:
                 values += part
         return values

@@ -11,6 +11,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from flexiq_mp.errors import OptionError, StoreError
 from flexiq_mp.store import format
+from flexiq_mp.store.checkpoints import Checkpointer
 from flexiq_mp.store.ownership import Owners
 from flexiq_mp.store.shelf import FileShelf, LooseShelf
 from flexiq_mp.store.transaction import Transaction
@@ -84,7 +85,7 @@ class Store:
         with self.lock:
             if tx := self._open:
                 self._open = None
-                tx.connection.close()
+                self._checkpointer.close_last(tx.connection)
 
     def _transact(
         self, begin: str, work: Callable[[Transaction], T], give_up: Callable[[], bool] = bool
@@ -111,6 +112,9 @@ class Store:
             tx.connection.execute(begin)
             result = work(tx)
         self._remove_blobs(tx.dropped_blobs)
+        if tx.written and self.path:
+            written, tx.written = tx.written, 0
+            self._checkpointer.note(written)
         return result
 
     def _connect(self) -> Transaction:
@@ -118,6 +122,7 @@ class Store:
             raise StoreError("a throw-away store cannot be used in a forked child")
         connection = format.open_file(self.path) if self.path else format.open_throw_away()
         try:
+            self._checkpointer = Checkpointer(self.path)
             self._open = Transaction(connection, self._shelf)
         except BaseException:
             connection.close()

@@ -96,6 +96,7 @@ def _choose_journal(connection: sqlite3.Connection, path: str) -> None:
         connection.executescript("PRAGMA journal_mode = DELETE; PRAGMA synchronous = FULL;")
     else:
         connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+        connection.execute("PRAGMA wal_autocheckpoint = 4096")  # behind the Checkpointer
 
 
 def _upgrade(connection: sqlite3.Connection, path: str) -> None:

@@ -14,6 +14,7 @@ class Transaction:
     def __init__(self, connection: sqlite3.Connection, shelf: FileShelf | LooseShelf) -> None:
         self.connection = connection
         self.shelf = shelf
+        self.written = 0  # bytes of parcels
         self.added_blobs: list[str] = []
         self.dropped_blobs: list[str] = []
         connection.create_function("drop_blob", 1, self.dropped_blobs.append)
@@ -38,6 +39,7 @@ class Transaction:
 
     def put(self, run: int, parcel: Parcel) -> int:
         name = None
+        self.written += len(parcel.data)
         if parcel.blob:
             folder = self.value("SELECT folder FROM runs WHERE key = ?", run)
             name = self.shelf.put(folder, parcel.blob)

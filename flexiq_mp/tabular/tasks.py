@@ -65,4 +65,6 @@ def row_task(
             usual_keys, usual_shape = [*result], formatter.shape(tuple(result), 1, 0, 0)
         return usual_shape, line.encode()
 
+    if formatter:
+        run.gives = tuple  # type: ignore[attr-defined]  # of a str and bytes, so immutable
     return run

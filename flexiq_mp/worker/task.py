@@ -30,6 +30,8 @@ class LoadedTask:
                 fn = Calls(scope).call
             fn = spec.wrapper(fn) if spec.wrapper else fn
             self.call = (lambda item: fn(*item)) if spec.kind == "starmap" else fn
+        # Results of this type need no snapshot. Only a wrapper of ours can promise that.
+        self.safe_type: type = getattr(self.call, "gives", int) if spec.wrapper else int
         self.seed: Callable[[int], None] | None = None
         self.own_randomness: AbstractContextManager[None] = nullcontext()
         if spec.seed is not None:
@@ -54,7 +56,8 @@ class LoadedTask:
             self._block, self._decoded = block, self.scope.unpack(block)
         values, broken = self._decoded
         self._unused_from = stop = min(block.stop, order.stop)
-        return values[start - block.start : stop - block.start], broken
+        is_whole = stop - start == len(values)
+        return values if is_whole else values[start - block.start : stop - block.start], broken
 
     def _call_step(self, inputs: Any) -> Any:
         from flexiq_mp.worker.steps import call_step
