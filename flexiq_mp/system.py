@@ -103,6 +103,12 @@ def allow_descriptors(count: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
 
 
+def start_write_back(descriptor: int, offset: int, size: int) -> None:
+    """Have the system start to write these bytes of a file to disk, without waiting for that."""
+    if sys.platform == "linux":
+        os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
+
+
 def is_on_network(path: str) -> bool:
     """Whether the real path lies on a file system that several machines share."""
     import psutil

@@ -18,7 +18,7 @@ from flexiq_mp.parcels import DeadLetter
 from flexiq_mp.store import runs
 from flexiq_mp.tabular import checks
 from flexiq_mp.tabular.reading import CsvReader
-from flexiq_mp.tabular.tasks import row_task
+from flexiq_mp.tabular.tasks import RowTask
 from flexiq_mp.tabular.writing import CsvWriter
 
 READING = {
@@ -76,7 +76,7 @@ class CsvJob:
             is_durable = launch.claim.store.is_durable
             self.source = CsvSource(launch.scope, is_durable, job["source"], reader, style)
             self._files = files.pop_all()
-        launch.wrapper = functools.partial(row_task, layout=reader.layout, style=style)
+        launch.wrapper = functools.partial(RowTask, layout=reader.layout, style=style)
         self.found = {"layout": reader.layout, "file": reader.name}
         for notice in reader.notices:
             say(notice)

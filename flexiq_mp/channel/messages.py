@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from flexiq_mp.parcels import Block, ErrorRecord, Fault, Outcomes, Parcel
 
@@ -65,6 +65,15 @@ class Definitions(NamedTuple):
     by_name: Mapping[str, Parcel]
 
 
+class Wrapped(Protocol):
+    """A node's function, with code of ours around it."""
+
+    safe_type: type  # Its results of this type need no snapshot.
+
+    def call_for(self, items: Sequence[Any]) -> Callable[[Any], Any]:
+        """What to call for these items, in their order."""
+
+
 class TaskSpec(NamedTuple):
     """Sent once for each node. `part_limit` is set if a fan-out follows this step."""
 
@@ -76,7 +85,7 @@ class TaskSpec(NamedTuple):
     seed: int | None = None
     timeout: float | None = None
     part_limit: int | None = None
-    wrapper: Callable[[Any], Any] | None = None  # ours, and importable
+    wrapper: Callable[[Any], Wrapped] | None = None  # ours, and importable
 
 
 class Forget(NamedTuple):

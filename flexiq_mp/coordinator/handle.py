@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from flexiq_mp.channel.messages import Context
+from flexiq_mp.channel.messages import Context, Wrapped
 from flexiq_mp.coordinator.latch import Latch
 from flexiq_mp.parcels import Block, DeadLetter, ErrorRecord
 from flexiq_mp.store.claims import Claim
@@ -43,7 +43,7 @@ class RunHandle:
         self.scope = scope
         self.output = output
         self.held = self.wants_news = held
-        self.wrapper: Callable[[Any], Any] | None = None  # what workers put around the function
+        self.wrapper: Callable[[Any], Wrapped] | None = None  # what workers put around the function
         self.context = Context()
         self.revive = False
         self.likeness: int | None = None  # equal for maps that are likely to go at one pace

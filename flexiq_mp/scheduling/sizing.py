@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 TARGET_SECONDS = 0.04
-MAX_ITEMS = 32_768
+MAX_ITEMS = 131_072
 MAX_BYTES = 2 << 20
 _NOT_WORTH_SHARING_SECONDS = 0.001
 _FEW = 16

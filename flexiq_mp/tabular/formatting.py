@@ -1,9 +1,7 @@
 """Turning values into lines of CSV that a spreadsheet will not run."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
-
-from flexiq_mp.tabular.syntax import QUOTED
+from collections.abc import Collection, Iterable
 
 CALL_OR_REFERENCE = re.compile(
     r"""
@@ -38,14 +36,6 @@ def format_line(values: Collection[object], delimiter: str, escape: bool) -> tup
         safe = ["'" + text_of(v) if bad else v for v, bad in zip(values, formulas, strict=True)]
         line, escaped = join_cells(safe, delimiter), sum(formulas)
     return (line or '""') + "\n", escaped
-
-
-def quoting_check(delimiter: str) -> Callable[[str], object]:
-    """A test of whether a record has quotes just where `join_cells` would put them."""
-    mark = re.escape(delimiter)
-    needs_quotes = rf'(?="[^"{mark}\r\n]*+(?:[^"]|""))'
-    cell = rf"(?<![^{mark}]){needs_quotes}{QUOTED}(?![^{mark}])"
-    return re.compile(rf'[^"]*+(?:{cell}[^"]*+|(?!))*+').fullmatch
 
 
 def may_hold_formula(line: str) -> bool:

@@ -148,7 +148,7 @@ def _sample_rows(sample: str, syntax: Syntax) -> list[SampleRow]:
     rows = []
     lines, gap = 0, False
     for record in records:
-        cells = [cell.strip() for cell in split(record)[0]]
+        cells = [cell.strip() for cell in split(record)]
         if extent := extent_of(cells):
             is_prose = len(cells) > 1 and record.count(", ") == len(cells) - 1
             rows.append(SampleRow(lines, gap, cells, extent, is_prose))

@@ -15,7 +15,7 @@ from flexiq_mp.tabular.rows import Layout
 from flexiq_mp.tabular.source import Source
 from flexiq_mp.tabular.syntax import Syntax, count_line_ends
 
-CHUNK_SIZE = 256 * 1024
+CHUNK_SIZE = 192 * 1024  # so that its records, and most often their results, make one block
 MAX_RECORD_SIZE = 64 * 1024 * 1024
 PAUSE_SECONDS = 0.2
 SAMPLE_LINES = 100
@@ -175,7 +175,7 @@ class CsvReader:
         split = syntax.cell_splitter()
         for chunk in self._chunks:
             for position, record in enumerate(chunk.records):
-                if extent_of(cells := split(record)[0]):
+                if extent_of(cells := split(record)):
                     line = chunk.line_of(position)
                     if self._has_header:
                         position, line = position + 1, line + 1 + count_line_ends(record)

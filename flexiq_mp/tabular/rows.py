@@ -43,7 +43,7 @@ def row_reader(layout: Layout) -> Callable[[str], Row]:
     """A function from any record to its row, to show with a failure. Surplus values are cut."""
     split, columns = cell_splitter(layout), layout["columns"]
     padding = [""] * len(columns)
-    return lambda record: Row(zip(columns, split(record)[0] + padding, strict=False))
+    return lambda record: Row(zip(columns, split(record) + padding, strict=False))
 
 
 def cell_splitter(layout: Layout) -> Splitter:

@@ -26,7 +26,7 @@ class Source:
         self.name = "standard input" if path == "-" else path
         self._encoding = encoding
         with self._explained():
-            file = sys.stdin.fileno() if path == "-" else path
+            file = (sys.stdin.fileno() if sys.stdin else 0) if path == "-" else path
             self._bytes = open(file, "rb", closefd=path != "-")  # noqa: SIM115
         self.status = os.fstat(self._bytes.fileno())
         self._is_file = stat.S_ISREG(self.status.st_mode)

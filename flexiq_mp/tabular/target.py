@@ -12,10 +12,12 @@ from contextlib import contextmanager, suppress
 from typing import IO
 
 from flexiq_mp.errors import CsvError
+from flexiq_mp.system import start_write_back
 
 # Higher levels take several times as long, in the one process that every row must pass.
 GZIP_LEVEL = 2
 GZIP_BLOCK_SIZE = 256 * 1024
+WRITE_BACK_SIZE = 4 * 1024 * 1024
 
 
 def is_stream(path: str) -> bool:
@@ -47,6 +49,7 @@ class Target:
         self._place = None if is_stream(path) else os.path.realpath(path)
         with self._explained():
             self._file = self._open()
+        self._sent = 0  # so far toward the disk, which shortens the sync at the end
         self._gzip = None
         self._uncompressed = bytearray()
         if path.lower().endswith(".gz"):
@@ -64,6 +67,9 @@ class Target:
                 self._file.write(data)
             if self._place is None:
                 self._file.flush()
+            elif (unsynced := self._file.tell() - self._sent) > WRITE_BACK_SIZE:
+                start_write_back(self._file.fileno(), self._sent, unsynced)
+                self._sent += unsynced
 
     def commit(self) -> None:
         with self._explained():

@@ -40,7 +40,7 @@ class CsvReport(ShownAsHtml):
 
 
 class CsvWriter:
-    """Writes the outputs of `row_task(fn, reader.layout, writer.style)` to `target`.
+    """Writes the outputs of `RowTask(fn, reader.layout, writer.style)` to `target`.
 
     `target` is a path, or `"-"` for standard output. No file changes before `commit`. With
     `collect`, failed rows may be given to `reject`.
@@ -104,7 +104,9 @@ class CsvWriter:
         """
         errors: dict[str, CsvError] = {}
         arrangers: dict[str, Callable[[bytes], bytes]] = {}
-        for encoded, count in Counter(map(itemgetter(0), outputs)).items():
+        shapes = [shape for shape, _ in outputs]
+        is_even = shapes and shapes.count(shapes[0]) == len(shapes)
+        for encoded, count in ({shapes[0]: len(shapes)} if is_even else Counter(shapes)).items():
             shape = decode_shape(encoded)
             if not self._columns:
                 self._start(shape.keys)
@@ -116,7 +118,7 @@ class CsvWriter:
             for name in ("read", "written", "blank", "padded", "escaped"):
                 self._counts[name] += getattr(shape, name) * count
         if not errors and not arrangers:
-            self._target.write(b"".join(map(itemgetter(1), outputs)))
+            self._target.write(b"".join([text for _, text in outputs]))
             return []
         lines = [
             arrangers[shape](text) if shape in arrangers else text

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from _thread import allocate_lock
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from flexiq_mp.channel import cell
@@ -66,21 +66,22 @@ class BatchRun:
                 retiring = final and self.retiring
                 self._send(Report(reached, final, blocks, faults, parts, seconds, None, retiring))
 
-    def _run_items(self, items: Iterable[Any], broken: dict[int, BaseException]) -> type | None:
+    def _run_items(self, items: Sequence[Any], broken: dict[int, BaseException]) -> type | None:
         """Gives the task's safe type if every result has it."""
         task, words, order, results = self._task, self._words, self._order, self._results
-        call, snapshot, values, scalars = task.call, task.scope.snapshot, results.values, SCALARS
+        call = task.call_for(items, broken)
+        snapshot, values, scalars = task.scope.snapshot, results.values, SCALARS
         start, first_ticket = results.next_index, order.ticket
         if broken:
-            call = self._raising_for(broken)
-        if task.seed or task.spec.timeout or self._is_worn_out:
-            items = self._with_preparation(items, start)
+            call = self._raising_for(broken, call)
+        is_plain = not (task.seed or task.spec.timeout or self._is_worn_out)
+        prepared = items if is_plain else self._with_preparation(items, start)
         tickets = range(first_ticket + start - order.start, first_ticket + order.stop - order.start)
         ticket, floor, last_scalar = cell.TICKET, cell.FLOOR, task.safe_type
         is_mixed = False
         words[cell.STARTED_NS] = time.monotonic_ns()
         words[cell.PHASE] = cell.RUNNING
-        for item, words[ticket] in zip(items, tickets, strict=False):
+        for item, words[ticket] in zip(prepared, tickets, strict=False):
             if words[floor] > first_ticket:
                 break
             try:
@@ -102,11 +103,13 @@ class BatchRun:
                 is_mixed = True
         return None if is_mixed else last_scalar
 
-    def _raising_for(self, broken: dict[int, BaseException]) -> Callable[[Any], Any]:
+    def _raising_for(
+        self, broken: dict[int, BaseException], usual: Callable[[Any], Any]
+    ) -> Callable[[Any], Any]:
         def call(item: Any) -> Any:
             if self._results.next_index in broken:
                 raise broken[self._results.next_index]
-            return self._task.call(item)
+            return usual(item)
 
         return call
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -21,17 +21,9 @@ class LoadedTask:
         self.scope = scope
         self.is_step = spec.kind in _STEP_KINDS
         self.parts: Sequence[Block] | str | None = None
-        self.call: Callable[[Any], Any] = self._call_step
-        if not self.is_step:
-            fn = function if function is not None else scope.load(spec.function)
-            if spec.kind == "calls":
-                from flexiq_mp.worker.calls import Calls
-
-                fn = Calls(scope).call
-            fn = spec.wrapper(fn) if spec.wrapper else fn
-            self.call = (lambda item: fn(*item)) if spec.kind == "starmap" else fn
-        # Results of this type need no snapshot. Only a wrapper of ours can promise that.
-        self.safe_type: type = getattr(self.call, "gives", int) if spec.wrapper else int
+        self._call = self._call_step if self.is_step else _item_call(spec, scope, function)
+        self._wrapped = spec.wrapper(self._call) if spec.wrapper else None
+        self.safe_type = self._wrapped.safe_type if self._wrapped else int
         self.seed: Callable[[int], None] | None = None
         self.own_randomness: AbstractContextManager[None] = nullcontext()
         if spec.seed is not None:
@@ -59,8 +51,24 @@ class LoadedTask:
         is_whole = stop - start == len(values)
         return values if is_whole else values[start - block.start : stop - block.start], broken
 
+    def call_for(self, items: Sequence[Any], broken: Collection[int]) -> Callable[[Any], Any]:
+        if self._wrapped is None:
+            return self._call
+        return self._wrapped.call_for(
+            [each for each in items if each is not None] if broken else items
+        )
+
     def _call_step(self, inputs: Any) -> Any:
         from flexiq_mp.worker.steps import call_step
 
         value, self.parts = call_step(self.scope, self.spec, inputs)
         return value
+
+
+def _item_call(spec: TaskSpec, scope: Scope, function: Any) -> Callable[[Any], Any]:
+    if spec.kind == "calls":
+        from flexiq_mp.worker.calls import Calls
+
+        return Calls(scope).call
+    fn: Callable[..., Any] = scope.load(spec.function) if function is None else function
+    return (lambda item: fn(*item)) if spec.kind == "starmap" else fn

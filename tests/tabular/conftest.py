@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from flexiq_mp.tabular.reading import CsvReader
-from flexiq_mp.tabular.tasks import row_task
+from flexiq_mp.tabular.tasks import RowTask
 from flexiq_mp.tabular.writing import CsvWriter
 
 
@@ -23,8 +23,8 @@ def read(save):
 
     def read(content, name="in.csv", **options):
         with CsvReader(save(content, name), **options) as reader:
-            task = row_task(lambda row: row, reader.layout)
             records = [record for chunk in reader for record in chunk.records]
+            task = RowTask(lambda row: row, reader.layout).call_for(records)
             return list(itertools.chain.from_iterable(map(task, records)))
 
     return read
@@ -40,8 +40,8 @@ def convert(save, tmp_path):
             CsvReader(save(content)) as reader,
             CsvWriter(target, reader, collect=True, **options) as writer,
         ):
-            task = row_task(fn, reader.layout, writer.style)
             for chunk in reader:
+                task = RowTask(fn, reader.layout, writer.style).call_for(chunk.records)
                 outputs, failures = {}, {}
                 for position, record in enumerate(chunk.records):
                     try:

@@ -1,5 +1,6 @@
 import csv
 import io
+import sys
 from unittest import mock
 
 import pytest
@@ -8,9 +9,10 @@ from hypothesis import strategies as st
 
 from flexiq_mp.errors import CsvError
 from flexiq_mp.tabular import reading
-from flexiq_mp.tabular.formatting import format_line
+from flexiq_mp.tabular.formatting import format_line, join_cells
 from flexiq_mp.tabular.rows import Layout, cell_splitter
-from flexiq_mp.tabular.tasks import row_task
+from flexiq_mp.tabular.syntax import Syntax
+from flexiq_mp.tabular.tasks import RowTask
 
 quick = settings(
     derandomize=True,
@@ -34,7 +36,7 @@ def numbered_cells(path, cut_size, trim):
         try:
             for chunk in reader:
                 for position, record in enumerate(chunk.records):
-                    found.append((chunk.line_of(position), split(record)[0]))
+                    found.append((chunk.line_of(position), split(record)))
         except CsvError as error:
             return found, str(error)
     return found, None
@@ -76,10 +78,10 @@ def test_a_row_passed_through_is_written_as_the_csv_module_would(save, text, tri
             record = next(iter(reader)).records[0]
         except CsvError:
             return
-    cells, _ = cell_splitter(reader.layout)(record)
+    cells = cell_splitter(reader.layout)(record)
     layout = Layout(delimiter=",", trim=trim, columns=[f"c{n}" for n in range(len(cells))])
     style = {"delimiter": ",", "columns": None, "escape_formulas": True}
-    _, line = row_task(lambda row: row | added, layout, style)(record)
+    _, line = RowTask(lambda row: row | added, layout, style).call_for([record])(record)
     assert line.decode() == (written_by_csv([*cells, *added.values()]) if any(cells) else "")
 
 
@@ -88,6 +90,24 @@ def test_a_row_passed_through_is_written_as_the_csv_module_would(save, text, tri
 @pytest.mark.parametrize("delimiter", [",", "\t"])
 def test_lines_are_those_of_the_csv_module(delimiter, values):
     assert format_line(values, delimiter, escape=False) == (written_by_csv(values, delimiter), 0)
+
+
+@settings(quick, max_examples=400)
+@given(st.lists(st.lists(texts, min_size=1, max_size=3), max_size=3), texts, st.booleans())
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+def test_splitting_records_together_changes_no_cell(delimiter, rows, more, trim):
+    syntax = Syntax(delimiter, trim)
+    records, _ = syntax.cut("".join(written_by_csv(row, delimiter) for row in rows) + more)
+    all_cells, is_as_written = syntax.split_all(records)
+    cells = list(map(syntax.cell_splitter(), records))
+    assert list(all_cells) == cells
+    assert not is_as_written or [join_cells(each, delimiter) for each in cells] == records
+
+
+def test_no_kind_of_space_escapes_trimming():
+    for space in filter(str.isspace, map(chr, range(sys.maxunicode + 1))):
+        if space not in "\r\n":
+            assert list(Syntax(",", True).split_all([f"a{space},b"])[0]) == [["a", "b"]]
 
 
 def written_by_csv(values, delimiter=","):

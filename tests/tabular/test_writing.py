@@ -2,7 +2,6 @@ import csv
 import enum
 import gzip
 import os
-import pickle
 import subprocess
 import sys
 import tempfile
@@ -13,7 +12,7 @@ from flexiq_mp.errors import CsvError, OptionError
 from flexiq_mp.tabular import target
 from flexiq_mp.tabular.formatting import format_line
 from flexiq_mp.tabular.reading import CsvReader
-from flexiq_mp.tabular.tasks import row_task
+from flexiq_mp.tabular.tasks import RowTask
 from flexiq_mp.tabular.writing import CsvReport, CsvWriter
 
 
@@ -117,8 +116,9 @@ def test_escapes_are_counted_and_optional(convert, tmp_path):
 
 def test_outputs_hold_only_builtin_values(save, tmp_path):
     with CsvReader(save("a,b\n")) as reader, CsvWriter(tmp_path / "out.csv", reader) as writer:
-        task = pickle.loads(pickle.dumps(row_task))(dict, reader.layout, writer.style)
-    outputs = [task(record) for record in ("1,2", "", "1", "=1,2")]
+        task = RowTask(dict, reader.layout, writer.style)
+    records = ["1,2", "", "1", "=1,2"]
+    outputs = list(map(task.call_for(records), records))
     assert {tuple(map(type, output)) for output in outputs} == {(str, bytes)}
 
 
