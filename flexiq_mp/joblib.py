@@ -8,21 +8,39 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+import cloudpickle  # noqa: F401  # now, as joblib does with its own, and not in the first call
+
 from flexiq_mp import system, worker
 from flexiq_mp.api.futures import Futures
 from flexiq_mp.api.shared import shared_venue
 from flexiq_mp.errors import MissingExtraError
+from flexiq_mp.scheduling.sizing import BatchSizer
+from flexiq_mp.worker.calls import call_joblib_batch
 
 try:
     import joblib
-    from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
+    from joblib.parallel import ParallelBackendBase
 except ModuleNotFoundError as error:
     raise MissingExtraError('the joblib backend needs: pip install "flexiq-mp[joblib]"') from error
 
+# Its batches are then some 0.1 s long. joblib itself cuts the last ones finer.
+_DISPATCH_SECONDS = 0.03
 _guard = threading.RLock()
 
 
-class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
+def _as_call(batch: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """Many calls of one function without keywords pickle in half the time as a bare list."""
+    calls = getattr(batch, "items", ())
+    if len(calls) > 1:
+        first = calls[0][0]
+        arguments = [args for fn, args, kwargs in calls if fn is first and not kwargs]
+        if len(arguments) == len(calls):
+            batch.items = []
+            return call_joblib_batch, (batch, first, arguments)
+    return operator.call, (batch,)
+
+
+class Backend(ParallelBackendBase):  # type: ignore[misc]
     """Each of joblib's batches is one future on the shared pool."""
 
     supports_retrieve_callback = True
@@ -38,14 +56,21 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
     def configure(self, n_jobs: int | None = 1, parallel: Any = None, **_: Any) -> int:
         self.parallel = parallel
+        self._sizer = BatchSizer()
         self._n_jobs = self.effective_n_jobs(n_jobs)
         return self._n_jobs
+
+    def compute_batch_size(self) -> int:
+        return self._sizer.full_size(_DISPATCH_SECONDS)
+
+    def batch_completed(self, batch_size: int, duration: float) -> None:
+        self._sizer.observe(batch_size, duration, 0)
 
     def submit(self, func: Callable[[], Any], callback: Any = None) -> Future[Any]:
         # Two calls may share one backend, so one may go on after the other has terminated it.
         with _guard:
             futures = self._futures = self._futures or Futures(shared_venue(self._n_jobs))
-            future = futures.submit(operator.call, (func,), {})
+            future = futures.submit(*_as_call(func), {})
         if callback:
             future.add_done_callback(callback)
         return future
@@ -56,7 +81,6 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     def terminate(self) -> None:
         if futures := self._take_futures():
             futures.close(cancel=False)
-        self.reset_batch_stats()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
         if futures := self._take_futures():

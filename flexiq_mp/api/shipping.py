@@ -6,7 +6,6 @@ A rebound global or closure variable is seen at the next `submit`. What is costl
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from operator import is_
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -16,7 +15,7 @@ from flexiq_mp.api.context import current_context, current_settings
 from flexiq_mp.channel.messages import Context
 from flexiq_mp.parcels import Parcel
 from flexiq_mp.payload.functions import closure_of, globals_read
-from flexiq_mp.payload.origins import user_file
+from flexiq_mp.payload.origins import user_modules
 from flexiq_mp.payload.pickler import is_importable
 from flexiq_mp.payload.scope import Scope
 
@@ -64,7 +63,6 @@ class Shipper:
         self._large: dict[str, Parcel] = {}
         self._unsent: dict[str, Parcel] = {}
         self._sent: dict[str, Parcel] = {}
-        self._module_count = 0
         self._modules: dict[ModuleType, object] = {}
         self._note_modules()
 
@@ -122,10 +120,7 @@ class Shipper:
         return name
 
     def _note_modules(self) -> None:
-        if self._module_count != len(sys.modules):
-            modules = list(sys.modules.values())
-            self._module_count = len(modules)
-            self._modules = {each: each.__spec__ for each in modules if user_file(each)}
+        self._modules = {module: module.__spec__ for module in user_modules()}
 
 
 def _same(one: Parcel, other: Parcel) -> bool:

@@ -26,5 +26,15 @@ def user_file(module: object) -> str | None:
     return path if isinstance(path, str) and is_user_file(path) else None
 
 
+def user_modules() -> list[ModuleType]:
+    return _user_modules(len(sys.modules))
+
+
+@functools.lru_cache(1)
+def _user_modules(module_count: int) -> list[ModuleType]:
+    """Looking at them all takes milliseconds, so it is done only when their number changes."""
+    return [module for module in list(sys.modules.values()) if user_file(module)]
+
+
 def is_user_module(name: str | None) -> bool:
     return name == "__main__" or user_file(sys.modules.get(name or "")) is not None

@@ -17,6 +17,7 @@ from flexiq_mp.payload.catalog import Catalog
 from flexiq_mp.payload.layout import LARGE
 from flexiq_mp.payload.pickler import Large, ValuePickler, is_importable
 from flexiq_mp.payload.reading import FAILURES, failure
+from flexiq_mp.payload.standard import is_small_plain_array
 
 SCALARS: frozenset[type] = frozenset({type(None), bool, int, float, complex, str, bytes})
 
@@ -29,7 +30,6 @@ _HOOKS = {
 }
 _MOST_LEARNED_TYPES = 256
 _MOST_NESTED_PARTS = 16  # beyond that, the C pickler is quicker than a loop
-_LARGEST_COPIED_ARRAY = 16 << 10
 _REUSABLE_SIZE = 4 << 10  # clearing a memo costs as much as the largest pickle that it has held
 
 
@@ -159,9 +159,7 @@ def _keep_flat(fields: Any, all_immutable: Any) -> Any:
 
 
 def _copy_array(array: Any, all_immutable: Any) -> Any:
-    # Other dtypes may hold objects, or can be altered themselves. A copy is always writable.
-    is_plain = array.dtype.isbuiltin == 1 and array.dtype.kind in "biufc" and array.flags.writeable
-    return array.copy("A") if is_plain and array.nbytes <= _LARGEST_COPIED_ARRAY else None
+    return array.copy("A") if is_small_plain_array(array) else None
 
 
 def _copy_instance(instance: Any, all_immutable: Any) -> Any:

@@ -17,6 +17,8 @@ from flexiq_mp.payload.catalog import MAIN, Catalog, look_up
 from flexiq_mp.payload.functions import reduce_cell, reduce_code
 from flexiq_mp.payload.recipes import Reduction, rebuild, recipe
 
+_SMALL_ARRAY_BYTES = 16 << 10
+
 Reducer = Callable[[Any], Any]
 
 
@@ -89,9 +91,25 @@ def reducer_for(kind: type) -> Reducer | None:
     is_marker = module == "dataclasses" and name.startswith("_") and name.isupper()
     if is_marker or f"{module}.{name}" in _PROCESS_STATE:
         return functools.partial(reduce_as_global, module)
+    if (module, name) == ("numpy", "ndarray"):
+        return _reduce_array
     if issubclass(kind, io.TextIOBase):
         return _reduce_stream
     return _BY_TYPE.get(kind)
+
+
+def is_small_plain_array(array: Any) -> bool:
+    # Other dtypes may hold objects, or can be altered themselves.
+    dtype = array.dtype
+    is_plain = dtype.kind in "biufc" and dtype.isnative and not (dtype.names or dtype.metadata)
+    return bool(is_plain and array.flags.writeable and 0 < array.nbytes <= _SMALL_ARRAY_BYTES)
+
+
+def _reduce_array(array: Any) -> Any:
+    """NumPy's own reduction takes several microseconds, which for a small array is most of it."""
+    if array.flags.c_contiguous and is_small_plain_array(array):
+        return type(array), (array.shape, array.dtype.char, bytearray(array.data))
+    return NotImplemented
 
 
 def _reduce_stream(stream: object) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
 from flexiq_mp.parcels import Parcel
@@ -33,3 +34,9 @@ class Calls:
         return self._loaded(
             *values[: -len(names)], **dict(zip(names, values[-len(names) :], strict=True))
         )
+
+
+def call_joblib_batch(batch: Any, fn: Callable[..., Any], arguments: list[Any]) -> Any:
+    """Not in `flexiq_mp.joblib`, or each worker would import the whole caller's side."""
+    batch.items = zip(repeat(fn), arguments, repeat({}))
+    return batch()
