@@ -30,7 +30,7 @@ _guard = threading.RLock()
 
 def _as_call(batch: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """Many calls of one function without keywords pickle in half the time as a bare list."""
-    calls = getattr(batch, "items", ())
+    calls: list[Any] = getattr(batch, "items", [])
     if len(calls) > 1:
         first = calls[0][0]
         arguments = [args for fn, args, kwargs in calls if fn is first and not kwargs]

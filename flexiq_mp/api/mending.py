@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from flexiq_mp.api import module_files
 from flexiq_mp.api.host import Launch
 from flexiq_mp.api.recipe import code_section, digest, item_code
 from flexiq_mp.api.venue import Venue
@@ -24,11 +25,11 @@ def mend(
     fn: Callable[..., Any] | None,
     step: str | None,
 ) -> None:
-    if fn is None and step is None:
+    if fn is None:
+        if step is not None:
+            _choose(record, step)
         return
     node = _choose(record, step)
-    if fn is None:
-        return
     check_callable("fn", fn)
     store, scope, name = venue.store, launch.scope, node.plan.name
     task: Any = fn
@@ -42,9 +43,10 @@ def mend(
     scope.define(store.read(queries.code, record.key, "definition"))
     definitions = scope.take_definitions()
     fingerprint = store.read(queries.fingerprint, record.key)
+    files: set[str] = set()
     if store.is_durable:
         fingerprint |= item_code(scope, set())
-        fingerprint[code_section(record.kind, name)] = digest(fn, "the function")
+        fingerprint[code_section(record.kind, name)] = digest(fn, "the function", files)
 
     def save(tx: Transaction) -> None:
         runs.mend(tx, record.key, {name: parcel}, definitions, fingerprint)
@@ -52,6 +54,7 @@ def mend(
             changes.wipe(tx, node.key)
 
     store.write(save)
+    module_files.check(launch.claim, record, accept=True, also=files)
 
 
 def _choose(record: RunRecord, step: str | None) -> NodeRecord:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from flexiq_mp.api import module_files
 from flexiq_mp.api.context import current_settings
 from flexiq_mp.errors import OptionError, WorkflowError
 from flexiq_mp.options import TaskOptions, check_callable, check_name, name_of
@@ -21,10 +22,10 @@ CODE, ARGUMENTS, INITIALIZER = "code:", "arguments:", "initializer"
 INPUT, INPUT_FORM = "input:", "input:form"
 
 
-def digest(value: object, label: str) -> dict[str, str]:
+def digest(value: object, label: str, files: set[str] | None = None) -> dict[str, str]:
     from flexiq_mp.payload.fingerprint import fingerprint  # Only durable runs pay for the import.
 
-    return fingerprint(value, label)
+    return fingerprint(value, label, files)
 
 
 class Initializer:
@@ -64,6 +65,7 @@ class Recipe:
         self.settings = current_settings()
         if partition_key is not None:
             self.settings["partition_key"] = str(partition_key)
+        self._files: set[str] = set()
         self._functions: dict[str, Parcel] = {}
         self._fingerprint: dict[str, Mapping[str, str]] = {}
         self.new: NewRun
@@ -87,7 +89,7 @@ class Recipe:
         if self.setting.is_inline:
             self.live_functions[name] = fn
         if self.setting.is_durable:
-            self._fingerprint[CODE] = digest(fn, "the function")
+            self._fingerprint[CODE] = digest(fn, "the function", self._files)
             decisive = {"seed": options.seed, "map or starmap": str(kind), **(csv or {})}
             self._fingerprint[ARGUMENTS] = spelled_out(decisive)
         run_kind = RunKind.MAP if csv is None else RunKind.CSV
@@ -105,7 +107,7 @@ class Recipe:
                 fn if plan.kind.has_children else (fn, args, kwargs)
             )
             if self.setting.is_durable:
-                self._fingerprint[CODE + name] = digest(fn, "the function")
+                self._fingerprint[CODE + name] = digest(fn, "the function", self._files)
                 place = [str(plan.kind), sorted(plan.after), plan.condition]
                 self._fingerprint[ARGUMENTS + name] = spelled_out(
                     {"seed": plan.options.seed, "its place in the graph": place}
@@ -120,6 +122,8 @@ class Recipe:
             parcels, definitions = initializer.parcels, initializer.definitions | definitions
             if self.setting.is_durable:
                 self._fingerprint[INITIALIZER] = initializer.fingerprint
+        if self._files:
+            self.settings["modules"] = module_files.digests_of(self._files)
         run_id = self.given_id or f"{_slug(name)}-{os.urandom(5).hex()}"
         self.new = NewRun(
             *(run_id, kind, name, self.settings, plans),

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
-from flexiq_mp.api import mending
+from flexiq_mp.api import mending, module_files
 from flexiq_mp.api.context import current_context
 from flexiq_mp.api.host import Launch
 from flexiq_mp.api.sources import SequenceSource, Source
@@ -146,7 +146,14 @@ class Run:
             self._is_disposable = True
             weakref.finalize(self, self._venue.discard, self._key).atexit = False
 
-    def _carry_on(self, fn: Callable[..., Any] | None, node: str | None, *, revive: bool) -> Self:
+    def _carry_on(
+        self,
+        fn: Callable[..., Any] | None,
+        node: str | None,
+        *,
+        revive: bool,
+        accept_edits: bool = False,
+    ) -> Self:
         launch = self._venue.new_launch(self._scope)
         launch.revive = revive
         launch.live_functions = self._launch.live_functions if self._launch else {}
@@ -157,6 +164,8 @@ class Run:
             record = self._outline()
             if host := self._venue.host:
                 host.check(has_timeout=any(n.plan.options.task_timeout for n in record.nodes))
+            if fn is None:
+                module_files.check(launch.claim, record, accept=accept_edits)
             self._check_input(record)
             mending.mend(self._venue, launch, record, fn, node)
             launch.claim.write(runs.note_owner)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from flexiq_mp.coordinator.handle import News
 from flexiq_mp.records import Feed
-from flexiq_mp.scheduling.sizing import MAX_ITEMS
 
 _BYTES_PER_SLOT = 8 << 20
-_LEAST_PER_SLOT = 2
+_LEAST_PER_SLOT, _MOST_PER_SLOT = 2, 163_840
 _BATCHES_PER_SLOT = 5
 _SLOW_ITEMS_PER_SLOT = 32  # so that one slow item in an ordered stream does not idle the others
 _LARGE_BYTES = 1 << 16
@@ -41,12 +40,12 @@ class Window:
     def room(self, outstanding: int, slots: int) -> int:
         """How many items to read now; none until that is worth a block."""
         if not self._counts_results:
-            wanted = _BATCHES_PER_SLOT * MAX_ITEMS
+            wanted = _MOST_PER_SLOT
         elif self._batch_size is None:
             wanted = _LEAST_PER_SLOT
         else:
             wanted = max(_BATCHES_PER_SLOT * self._batch_size, _SLOW_ITEMS_PER_SLOT)
         affordable = int(_BYTES_PER_SLOT / (self._item_bytes + self._result_bytes))
-        limit = slots * max(_LEAST_PER_SLOT, min(wanted, affordable))
+        limit = slots * max(_LEAST_PER_SLOT, min(wanted, affordable, _MOST_PER_SLOT))
         room = limit - outstanding
         return room if room > 0 and room >= limit // 5 else 0

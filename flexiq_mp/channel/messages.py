@@ -68,7 +68,9 @@ class Definitions(NamedTuple):
 class Wrapped(Protocol):
     """A node's function, with code of ours around it."""
 
-    safe_type: type  # Its results of this type need no snapshot.
+    @property
+    def safe_type(self) -> type:
+        """Its results of this type need no snapshot."""
 
     def call_for(self, items: Sequence[Any]) -> Callable[[Any], Any]:
         """What to call for these items, in their order."""

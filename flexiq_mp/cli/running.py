@@ -25,12 +25,22 @@ from flexiq_mp.errors import OptionError
 @store_option
 @progress_option
 @executor_options
-def resume(run_id: str, store: str | None, progress: bool | None, **options: Any) -> int:
+@click.option(
+    "--on-change",
+    type=click.Choice(["error", "keep"]),
+    default="error",
+    help="With keep, go on although a module of yours was edited.",
+)
+def resume(
+    run_id: str, on_change: str, store: str | None, progress: bool | None, **options: Any
+) -> int:
     """Run what failed or never ran in a stored run, and wait for the end."""
     from flexiq_mp.cli.letters import explain, letters_of
 
     with open_executor(existing_store(store), options) as executor:
-        run = executor.run(run_id).retry()
+        run = executor.run(run_id)._carry_on(
+            None, None, revive=True, accept_edits=on_change == "keep"
+        )
         status = run.wait(progress=progress)
         if status.kind == "csv":
             try:

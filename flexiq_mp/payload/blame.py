@@ -64,7 +64,8 @@ def _parts(obj: Any) -> Iterator[tuple[str, object]]:
     elif isinstance(obj, property):
         yield from (("", accessor) for accessor in (obj.fget, obj.fset, obj.fdel))
     elif not isinstance(obj, ModuleType):
-        yield "", type(obj)
+        if type(obj).__dictoffset__:  # A lock's class is no easier to pickle than the lock.
+            yield "", type(obj)
         yield from _attributes(getattr(obj, "__dict__", {}), f"a {type(obj).__name__}")
 
 

@@ -73,7 +73,9 @@ class Pickler(pickle.Pickler):
             return type(self)._reduce_function
         if issubclass(kind, type):
             return type(self)._reduce_class
-        if kind in copyreg.dispatch_table:
+        # Dask has tblib register all exceptions, which would then need tblib to be read.
+        registered = copyreg.dispatch_table.get(kind)
+        if registered and not str(getattr(registered, "__module__", "")).startswith("tblib."):
             return None
         if kind is _CachedFunction:
             return type(self)._reduce_cached

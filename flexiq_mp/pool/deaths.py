@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import signal
 
 from flexiq_mp.parcels import ErrorRecord
+
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def _how(code: int) -> str:
@@ -17,6 +20,8 @@ def _how(code: int) -> str:
 
 def crashed(code: int, doing: str, dump: str) -> ErrorRecord:
     message = f"the worker {_how(code)}, while it {doing}"
+    lines = dump.splitlines()
+    dump = "\n".join(line for line in lines if _OUR_FOLDER not in line and '"<string>"' not in line)
     return ErrorRecord("WorkerCrashedError", f"{message}\n{dump.rstrip()}" if dump else message)
 
 

@@ -18,11 +18,16 @@ _DIGEST_BYTES = 12
 _MOST_PHRASES = 5
 
 
-def fingerprint(obj: object, label: str) -> dict[str, str]:
-    """Digests of `obj` (under `label`) and of the user's code and values that it reaches."""
+def fingerprint(obj: object, label: str, files: set[str] | None = None) -> dict[str, str]:
+    """Digests of `obj` (under `label`) and of the user's code and values that it reaches.
+
+    The files of the modules in which those lie are added to `files`.
+    """
     definitions = Definitions(obj)
     graph = Graph([obj], definitions.shape)
     parts = {name: digest[:_DIGEST_BYTES].hex() for name, digest in graph.parts(label).items()}
+    if files is not None:
+        files |= definitions.files
     if definitions.has_bytecode:
         parts[_PYTHON] = bytes(sys.version_info[:2]).hex()
     return parts

@@ -17,6 +17,7 @@ from flexiq_mp.payload.fingerprint.values import (
     qualified_name,
     value_shape,
 )
+from flexiq_mp.payload.origins import user_file
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _READS_ANY_GLOBAL = {"globals", "eval", "exec"}
@@ -48,6 +49,7 @@ class Definitions:
 
     def __init__(self, root: object) -> None:
         self.has_bytecode = False
+        self.files: set[str] = set()  # of the user's modules that were reached
         self._root = root
         self._bindings: dict[tuple[str, int], Shape] = {}
         self._sources: dict[str, _Source] = {}
@@ -63,10 +65,16 @@ class Definitions:
         if kind is _Source:
             return self._source(obj)
         if issubclass(kind, type):
+            self._note_file(attributes(sys.modules.get(obj.__module__)))
             return _class(obj)
         if _is_user_module(obj):
             return self._whole_module(attributes(obj))
         return value_shape(obj)
+
+    def _note_file(self, namespace: dict[str, Any]) -> None:
+        name = namespace.get("__name__")
+        if name != "__main__" and (path := user_file(sys.modules.get(str(name)))):
+            self.files.add(path)
 
     def _function(self, fn: FunctionType) -> Shape:
         if is_library_export(fn):
@@ -78,6 +86,7 @@ class Definitions:
         captured = [fn.__name__, fn.__defaults__, fn.__kwdefaults__, vars(fn), cells]
         if is_library(namespace):  # such as a decorator's wrapper around the user's function
             return Shape("library closure", [namespace["__name__"], code.co_qualname, *captured])
+        self._note_file(namespace)
         reached = list(self._reached(code, namespace))
         return Shape("function", [code, fn.__doc__, _annotations(fn), *captured, *reached])
 
@@ -107,6 +116,7 @@ class Definitions:
 
     def _binding(self, namespace: dict[str, Any], name: str) -> object:
         """A global's value, as a part with a readable name."""
+        self._note_file(namespace)
         value = namespace[name]
         if issubclass(type(value), type | ModuleType) or (value is self._root and callable(value)):
             return value
@@ -136,6 +146,7 @@ class Definitions:
         ]
 
     def _source(self, source: "_Source") -> Shape:
+        self.files.add(str(source.spec.origin))
         content = module_content(source.spec)
         statements = read(content).imports if isinstance(content, CodeType) else ()
         is_package = source.spec.submodule_search_locations is not None
