@@ -86,7 +86,7 @@ class Bench:
             process = subprocess.Popen(
                 command,
                 cwd=folder,
-                env=os.environ | paths,
+                env=os.environ | paths | {"PYTHONDONTWRITEBYTECODE": ""},  # as installed
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -29,7 +29,9 @@ CASES = [
         "100,000 trivial items",
         "maps.squares",
         100_000,
-        [ON_DASK, contender("client.map", repeats=1)],  # It takes minutes.
+        # All of them would take it some ten minutes. Its time grows faster than the count, so
+        # scaling up from a tenth flatters it.
+        [ON_DASK, contender("client.map", scale=0.1, repeats=2)],
         [speed("client.map", 50)],
     ),
     Case(

@@ -88,6 +88,8 @@ class Pickler(pickle.Pickler):
         reducer = standard.reducer_for(kind)
         if issubclass(kind, BaseException) and not exceptions.pickles_itself(kind):
             reducer = exceptions.reduce_exception
+        elif registered:
+            reducer = operator.methodcaller("__reduce_ex__", 5)
         return None if reducer is None else lambda _, obj: reducer(obj)
 
     def _is_imported(self, obj: Any) -> bool:

@@ -6,6 +6,7 @@ same type. The reader takes the first that loads.
 
 from __future__ import annotations
 
+import copyreg
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
@@ -62,7 +63,8 @@ def _pickled(catalog: Catalog, error: BaseException) -> Parcel:
     with suppress(*FAILURES):
         arguments, attributes = parts_of(error)
         if all(map(_is_plain, (*arguments, *attributes.values()))):
-            if type(error).__module__ == "builtins" and is_native(type(error)) and not attributes:
+            is_builtin = type(error).__module__ == "builtins" and is_native(type(error))
+            if is_builtin and not attributes and type(error) not in copyreg.dispatch_table:
                 return Parcel(pickle.dumps([error], 5))  # the usual case, and much cheaper
             if not pickles_itself(type(error)):
                 fallback = []
