@@ -36,7 +36,7 @@ def _as_call(batch: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         arguments = [args for fn, args, kwargs in calls if fn is first and not kwargs]
         if len(arguments) == len(calls):
             batch.items = []
-            return call_joblib_batch, (batch, first, arguments)
+            return call_joblib_batch, (batch, (first, arguments))
     return operator.call, (batch,)
 
 

@@ -68,13 +68,6 @@ def arm_lifeline(read_end: int, group: int) -> None:
         fcntl.fcntl(read_end, fcntl.F_SETFL, fcntl.fcntl(read_end, fcntl.F_GETFL) | os.O_ASYNC)
 
 
-def exit_signal(pid: int) -> int | None:
-    """A descriptor that is readable once the process has ended, where the system has such."""
-    with contextlib.suppress(AttributeError, OSError):
-        return os.pidfd_open(pid)
-    return None
-
-
 def kill_group(group: int) -> None:
     # macOS answers with a permission error when only zombies are left.
     with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -172,6 +172,7 @@ class _Closer:
         self._host.is_closed = True
         if self.futures:
             self.futures.close(cancel=cancel_futures or interrupt)
+            wait = wait and not self.futures.is_calling_back  # It would wait for itself.
         self._host.close(interrupt=interrupt, wait=wait)
         if wait:
             if self.futures:

@@ -99,6 +99,10 @@ class Futures:
         for stream in self._streams.members():
             stream.launch.stop(RunState.INTERRUPTED)
 
+    @property
+    def is_calling_back(self) -> bool:
+        return any(stream.is_calling_back for stream in self._streams.members())
+
     def join(self) -> None:
         for stream in self._streams.members():
             stream.join()

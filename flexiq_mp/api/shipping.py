@@ -7,6 +7,7 @@ A rebound global or closure variable is seen at the next `submit`. What is costl
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from operator import is_
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
@@ -18,6 +19,7 @@ from flexiq_mp.payload.functions import closure_of, globals_read
 from flexiq_mp.payload.origins import user_modules
 from flexiq_mp.payload.pickler import is_importable
 from flexiq_mp.payload.scope import Scope
+from flexiq_mp.worker.calls import call_with
 
 _LARGEST_INLINE = 32 << 10
 _MOST_LARGE = 8
@@ -71,7 +73,19 @@ class Shipper:
         """Large functions stay with a run to its end, so a new run should take over."""
         return len(self._large) >= _MOST_LARGE
 
-    def ship(self, fn: Callable[..., Any]) -> bytes | str:
+    def item_for(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, ...]:
+        """See `Calls`. Code among the arguments goes with the function, to get its globals too."""
+        values = [*args, *kwargs.values()] if kwargs else args
+        if any(map(callable, values)):
+            places = [*range(len(args)), *kwargs]
+            if fixed := {at: v for at, v in zip(places, values, strict=True) if _is_code(v)}:
+                fn = partial(call_with, fn, fixed)
+                values = [None if _is_code(value) else value for value in values]
+        return self._ship(fn), tuple(kwargs) if kwargs else None, *values
+
+    def _ship(self, fn: Callable[..., Any]) -> bytes | str:
         is_plain = type(fn) is FunctionType or (
             type(fn) is BuiltinFunctionType and type(fn.__self__) is ModuleType
         )
@@ -121,6 +135,11 @@ class Shipper:
 
     def _note_modules(self) -> None:
         self._modules = {module: module.__spec__ for module in user_modules()}
+
+
+def _is_code(value: object) -> bool:
+    kind = type(value)
+    return kind is partial or (kind is FunctionType and not is_importable(value))
 
 
 def _same(one: Parcel, other: Parcel) -> bool:

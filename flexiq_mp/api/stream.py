@@ -6,7 +6,7 @@ import concurrent.futures
 import contextlib
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from flexiq_mp.api.freeing import Freeing
@@ -17,10 +17,10 @@ from flexiq_mp.api.venue import Venue
 from flexiq_mp.coordinator.handle import News
 from flexiq_mp.coordinator.latch import Latch
 from flexiq_mp.display import output
-from flexiq_mp.errors import FlexiqError, SerializationError
+from flexiq_mp.errors import FlexiqError, NotRunError, SerializationError
 from flexiq_mp.options import TaskOptions
 from flexiq_mp.records import Feed, NodeKind
-from flexiq_mp.scheduling.ranges import IndexSet
+from flexiq_mp.scheduling.ranges import IndexSet, Span
 from flexiq_mp.status import RunState
 
 
@@ -76,10 +76,7 @@ class Stream:
             if not self.is_open or self.shipper.is_full:
                 return None
             try:
-                names = tuple(kwargs) if kwargs else None
-                item = self.launch.scope.snapshot(
-                    (self.shipper.ship(fn), names, *args, *kwargs.values())
-                )
+                item = self.launch.scope.snapshot(self.shipper.item_for(fn, args, kwargs))
             except SerializationError as error:
                 future.set_exception(error)
                 return future
@@ -101,17 +98,19 @@ class Stream:
         self.is_open = False
         self.launch.mail.put(self._send)
 
+    @property
+    def is_calling_back(self) -> bool:
+        return self._thread is threading.current_thread()
+
     def join(self) -> None:
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
+        if self._thread.is_alive() and not self.is_calling_back:
             self._is_done.wait()
 
     def cancel(self, start: int = 0, stop: int = sys.maxsize) -> None:
         with self._lock:
             self._send()
             spans = self._ask(lambda engine: engine.withdraw(self.launch, start, stop)) or ()
-            cancelled = [self._take(index) for span in spans for index in range(*span)]
-        for future in filter(None, cancelled):
-            future._set_cancelled()
+        self._set_cancelled(spans)
         self.launch.mail.put(self._send)  # That may have been the last one.
 
     def has_started(self, index: int) -> bool:
@@ -139,6 +138,14 @@ class Stream:
     def _main(self) -> None:
         try:
             self._deliver()
+        except BaseException as error:  # such as a callback's SystemExit, or a full disk
+            self.launch.stop(RunState.FAILED, NotRunError(f"delivering results failed: {error!r}"))
+        try:
+            with self._lock:
+                self.is_open = False
+            for future in filter(None, map(self._take, list(self.futures))):
+                future.set_exception(self.launch.why_ended())
+            self._venue.discard(self.launch.claim.run)
         finally:
             self._is_done.set()
 
@@ -147,6 +154,7 @@ class Stream:
             if isinstance(letter, News):
                 output.catch_up()
                 self._inbox.add(letter)
+                self._set_cancelled(letter.withdrawn)
                 while self._inbox.has_next():
                     self._settle(self._inbox.pop())
             else:
@@ -154,11 +162,12 @@ class Stream:
             del letter
             if not self.futures:
                 self._rest()
+
+    def _set_cancelled(self, spans: Sequence[Span]) -> None:
         with self._lock:
-            self.is_open = False
-        for future in filter(None, map(self._take, list(self.futures))):
-            future.set_exception(self.launch.why_ended())
-        self._venue.discard(self.launch.claim.run)
+            cancelled = [self._take(index) for span in spans for index in range(*span)]
+        for future in filter(None, cancelled):
+            future._set_cancelled()
 
     def _settle(self, piece: Any) -> None:
         if isinstance(piece, Results):

@@ -38,6 +38,7 @@ class ActiveRun:
         self.busy_nodes: set[Node] = set()
         self.news: list[News] = []
         self.error: BaseException | None = None
+        self.withdraws_all = False  # also what workers hand back later
         self.is_cut_off = False  # from its store, so that nothing more can be recorded
         self._tasks: dict[Node, TaskSpec] = {}
 

@@ -6,6 +6,7 @@ inbox, outcomes, timers -> trackers -> dispatcher -> COMMIT -> batches to the po
 
 from __future__ import annotations
 
+import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -74,6 +75,7 @@ class Engine:
         """Take those of a map's items out that no worker has, for good, and say which."""
         if not (run := self.stir(handle)):
             return []
+        run.withdraws_all |= stop == sys.maxsize
         spans = self.dispatcher.withdraw(run.request_for(run.only_node), start, stop)
         for span in spans:
             run.tracker.release(run.only_node, span)
@@ -99,6 +101,8 @@ class Engine:
         if ran:
             self._record(run, node, assignment, batch, outcome)
         self.dispatcher.account(assignment, ran, completed, outcome.returned)
+        if run.withdraws_all and outcome.returned:
+            run.news.append(News((), (), 1, 1.0, self.withdraw(run.handle, 0, sys.maxsize)))
         if outcome.final:
             del self._assignments[batch]
             self._seconds_recorded.pop(batch, None)

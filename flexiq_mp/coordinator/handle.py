@@ -23,6 +23,7 @@ class News(NamedTuple):
     dead: Sequence[DeadLetter]
     batch_size: int
     bytes_per_result: float
+    withdrawn: Sequence[tuple[int, int]] = ()
 
 
 class Output(Protocol):

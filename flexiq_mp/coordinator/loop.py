@@ -156,6 +156,7 @@ class Coordinator:
 
     def _adopt(self, handle: RunHandle) -> None:
         if handle.has_ended:
+            self._expected.discard(handle)
             return
         if idle := self._timers.pop("idle", None):
             idle.cancel()

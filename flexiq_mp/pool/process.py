@@ -18,7 +18,8 @@ from flexiq_mp.channel.messages import Limits, Message, Report, with_thread_limi
 from flexiq_mp.pool.output import OutputPipe
 from flexiq_mp.pool.reactor import Reactor
 
-DESCRIPTORS_PER_WORKER = 7
+DESCRIPTORS_PER_WORKER = 6
+_LOOK_SECONDS = 0.5
 _SOCKET_BUFFER = 4 << 20
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _BOOT = (
@@ -55,19 +56,20 @@ class WorkerProcess:
     def __init__(self, reactor: Reactor, watcher: Watcher, limits: Limits) -> None:
         self._reactor = reactor
         self._watcher = watcher
-        self._is_writing = False
+        self._is_writing = self._is_looked_after = False
         self.is_gone = False
         with _fork_guard, contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self._start(limits, ours, theirs)
             self._close_descriptors: Callable[[], None] = ours.pop_all().close
             _living.add(self)
         reactor.watch(self._link.fileno(), self._on_ready)
-        if self._exit_signal is not None:
-            reactor.watch(self._exit_signal, lambda _: self.kill())
         self.pause_output(False)
 
     def send(self, messages: list[Message]) -> None:
         self._write(lambda: self._link.send(messages))
+        if not self._is_looked_after:
+            self._is_looked_after = True
+            self._reactor.call_later(_LOOK_SECONDS, self._look_for_death)
 
     def nudge(self) -> None:
         """Ask for the results that are finished but not yet reported."""
@@ -114,8 +116,6 @@ class WorkerProcess:
         self.drain_output(half_lines=True)
         self.is_gone = True
         self._reactor.unwatch(self._link.fileno())
-        if self._exit_signal is not None:
-            self._reactor.unwatch(self._exit_signal)
         self.pause_output(True)
         try:
             self._watcher.on_exit(self, code)
@@ -167,10 +167,15 @@ class WorkerProcess:
             start_new_session=True,
         )
         system.arm_lifeline(lifeline, self.pid)
-        # The socket would stay open in a child that native code has forked.
-        self._exit_signal = system.exit_signal(self.pid)
-        if self._exit_signal is not None:
-            ours.callback(os.close, self._exit_signal)
+
+    def _look_for_death(self) -> None:
+        """The socket tells of a death at once, unless a child of native code keeps it open."""
+        if self.is_gone or self._popen.poll() is not None:
+            self.kill()
+        elif self.cell.words[cell.PHASE] == cell.IDLE:
+            self._is_looked_after = False
+        else:
+            self._reactor.call_later(_LOOK_SECONDS, self._look_for_death)
 
     def _write(self, write: Callable[[], bool]) -> None:
         try:

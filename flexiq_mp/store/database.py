@@ -21,6 +21,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 StorePath = str | os.PathLike[str]
 
+_BEGIN_WRITE = "BEGIN IMMEDIATE"
 _BUSY_CODES = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
 _stores: WeakBag[Store] = WeakBag()
 
@@ -35,6 +36,7 @@ class Store:
     def __init__(self, path: StorePath | None = None) -> None:
         self.lock = threading.RLock()
         self._open: Transaction | None = None
+        self._checkpointer: Checkpointer | None = None
         self._is_inherited = False
         self.is_swept = path is None
         if path is not None and (
@@ -63,15 +65,14 @@ class Store:
         self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Waits for as long as another process is writing. `work` may be run again."""
-        return self._transact("BEGIN IMMEDIATE", lambda tx: work(tx, *args, **kwargs))
+        return self._transact(_BEGIN_WRITE, lambda tx: work(tx, *args, **kwargs))
 
     def write_unless(self, give_up: Callable[[], bool], work: Callable[[Transaction], T]) -> T:
-        return self._transact("BEGIN IMMEDIATE", work, give_up)
+        return self._transact(_BEGIN_WRITE, work, give_up)
 
     def give_space_back(self) -> None:
         if self.is_durable:
-            script = "PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);"
-            self._transact("", lambda tx: tx.connection.executescript(script))
+            self._transact("", self._vacuum)
 
     def close(self) -> None:
         """Leave the file whole, without its WAL. A throw-away store lasts while it is held."""
@@ -85,7 +86,8 @@ class Store:
         with self.lock:
             if tx := self._open:
                 self._open = None
-                self._checkpointer.close_last(tx.connection)
+                checkpointer, self._checkpointer = self._checkpointer, None
+                checkpointer.close_last(tx.connection) if checkpointer else tx.connection.close()
 
     def _transact(
         self, begin: str, work: Callable[[Transaction], T], give_up: Callable[[], bool] = bool
@@ -107,22 +109,38 @@ class Store:
         tx = self._open or self._connect()
         tx.added_blobs.clear()
         tx.dropped_blobs.clear()
-        # Both this and the lock are left in C, so that Ctrl-C cannot strand a transaction.
-        with tx.connection:
-            tx.connection.execute(begin)
-            result = work(tx)
+        checkpointer = self._checkpoints() if begin == _BEGIN_WRITE else None
+        tx.written = committed = 0
+        try:
+            if checkpointer:
+                checkpointer.before_write()
+            # Both this and the lock are left in C, so that Ctrl-C cannot strand a transaction.
+            with tx.connection:
+                tx.connection.execute(begin)
+                result = work(tx)
+            committed = tx.written
+            tx.added_blobs.clear()
+        finally:
+            if checkpointer:
+                checkpointer.after_write(tx.connection, committed)
         self._remove_blobs(tx.dropped_blobs)
-        if tx.written and self.path:
-            written, tx.written = tx.written, 0
-            self._checkpointer.note(written)
         return result
+
+    def _checkpoints(self) -> Checkpointer | None:
+        if self.path and not self._checkpointer:
+            self._checkpointer = Checkpointer(self.path, self.owners)
+        return self._checkpointer
+
+    def _vacuum(self, tx: Transaction) -> None:
+        tx.connection.executescript("PRAGMA incremental_vacuum")
+        if checkpointer := self._checkpoints():
+            checkpointer.empty_wal(tx.connection)
 
     def _connect(self) -> Transaction:
         if self._is_inherited:
             raise StoreError("a throw-away store cannot be used in a forked child")
         connection = format.open_file(self.path) if self.path else format.open_throw_away()
         try:
-            self._checkpointer = Checkpointer(self.path)
             self._open = Transaction(connection, self._shelf)
         except BaseException:
             connection.close()

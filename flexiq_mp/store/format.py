@@ -96,7 +96,10 @@ def _choose_journal(connection: sqlite3.Connection, path: str) -> None:
         connection.executescript("PRAGMA journal_mode = DELETE; PRAGMA synchronous = FULL;")
     else:
         connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
-        connection.execute("PRAGMA wal_autocheckpoint = 4096")  # behind the Checkpointer
+        # `checkpoints` takes over from SQLite.
+        connection.executescript(
+            "PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = 33554432"
+        )
 
 
 def _upgrade(connection: sqlite3.Connection, path: str) -> None:

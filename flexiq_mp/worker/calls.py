@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import repeat
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from flexiq_mp.parcels import Parcel
-from flexiq_mp.payload.scope import Scope
+from flexiq_mp.payload.scope import SCALARS, Scope
 
 
 class Calls:
@@ -28,7 +29,8 @@ class Calls:
             self._function = None
             is_named = isinstance(function, str)
             parcel = self._scope.definition(function) if is_named else Parcel(function)
-            self._loaded, self._function = self._scope.load(parcel), function
+            self._loaded = self._scope.load(parcel)
+            self._function = function if _has_no_state(self._loaded) else None
         if not names:
             return self._loaded(*values)
         return self._loaded(
@@ -36,7 +38,24 @@ class Calls:
         )
 
 
-def call_joblib_batch(batch: Any, fn: Callable[..., Any], arguments: list[Any]) -> Any:
+def _has_no_state(fn: Any) -> bool:
+    """Two objects or closures that pickle alike are still two, and each call needs its own."""
+    if type(fn) is BuiltinFunctionType:
+        return isinstance(fn.__self__, ModuleType)
+    if type(fn) is not FunctionType or fn.__closure__:
+        return False
+    defaults = *(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()
+    return SCALARS.issuperset(map(type, defaults))
+
+
+def call_with(fn: Callable[..., Any], fixed: dict[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`fixed` has arguments, by position or keyword, that travelled with the function."""
+    positional = [fixed.get(at, value) for at, value in enumerate(args)]
+    return fn(*positional, **{name: fixed.get(name, value) for name, value in kwargs.items()})
+
+
+def call_joblib_batch(batch: Any, calls: tuple[Callable[..., Any], list[Any]]) -> Any:
     """Not in `flexiq_mp.joblib`, or each worker would import the whole caller's side."""
+    fn, arguments = calls
     batch.items = zip(repeat(fn), arguments, repeat({}))
     return batch()

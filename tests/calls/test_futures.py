@@ -2,6 +2,7 @@ import asyncio
 import concurrent.futures as cf
 import gc
 import os
+import sys
 import threading
 import weakref
 
@@ -211,3 +212,60 @@ def test_a_program_waits_for_its_futures_before_it_exits():
         future.add_done_callback(lambda done: print(done.result()))
     """)
     assert (out, err) == ("None\n", "")
+
+
+class Counter:
+    count = 0
+
+    def add(self):
+        self.count += 1
+        return self.count
+
+
+def test_objects_that_pickle_alike_stay_apart(executor):
+    assert [f.result() for f in [executor.submit(Counter().add) for _ in range(5)]] == [1] * 5
+
+
+def test_a_function_that_is_an_argument_has_its_own_globals():
+    run_script("""
+        import operator
+        import flexiq_mp as fq
+
+        def read():
+            return K
+
+        with fq.Executor(workers=1) as executor:
+            futures = []
+            for K in range(5):
+                futures.append(executor.submit(operator.call, read))
+                futures.append(executor.submit(sorted, [0, 4], key=lambda x: abs(x - K)))
+        assert [f.result() for f in futures[::2]] == list(range(5))
+        assert [f.result()[0] for f in futures[1::2]] == [0, 0, 0, 4, 4]
+    """)
+
+
+def test_a_callback_may_shut_the_executor_down(executor):
+    first, second, waiting = (executor.submit(block, name) for name in "abc")
+    first.add_done_callback(lambda _: executor.shutdown(cancel_futures=True))
+    note("go")
+    wait_until(waiting.done)
+    executor.shutdown()
+    assert first.result() == "a" and second.done()
+
+
+def test_shutdown_also_cancels_what_a_worker_hands_back(executor):
+    assert len([f.result() for f in [executor.submit(abs, n) for n in range(2000)]]) == 2000
+    with executor._closer.futures._stream._lock:  # so that they leave as one quick batch
+        futures = [executor.submit(block) for _ in range(20)]
+    wait_for_file("started")
+    executor.shutdown(wait=False, cancel_futures=True)
+    wait_until(lambda: all(future.cancelled() for future in futures[1:]))
+    assert len(notes("started")) == 1
+
+
+def test_a_callback_that_exits_leaves_no_future_waiting(executor):
+    first, other = executor.submit(block), executor.submit(wait_for_file, "never")
+    first.add_done_callback(lambda _: sys.exit())
+    note("go")
+    assert isinstance(other.exception(30), fq.NotRunError)
+    assert executor.submit(abs, -1).result() == 1

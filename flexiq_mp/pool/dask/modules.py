@@ -15,9 +15,10 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.machinery import EXTENSION_SUFFIXES, PathFinder, all_suffixes
 from pathlib import Path
+from types import ModuleType
 
 from flexiq_mp.parcels import Parcel
-from flexiq_mp.payload.origins import is_user_file, user_file
+from flexiq_mp.payload.origins import is_user_file, user_modules
 from flexiq_mp.pool.protocol import Job
 
 Package = Mapping[str, bytes]
@@ -40,11 +41,14 @@ class Luggage:
         self._seen = {"__main__"}  # A script's definitions travel by value.
         self._tasks: set[int] = set()
         self._definitions = 0
-        self._add(name for name, module in sys.modules.copy().items() if user_file(module))
+        self._imported: list[ModuleType] | None = None
         self._add_named_in([job.spec.initializer] if job.spec.initializer else [])
 
     def cover(self, task: int, function: Parcel) -> None:
         """A process that carries on another's run has imported nothing of it."""
+        if (imported := user_modules()) is not self._imported:  # Futures' runs last.
+            self._imported = imported
+            self._add(module.__name__ for module in imported)
         if task not in self._tasks:
             self._tasks.add(task)
             self._add_named_in([function])
