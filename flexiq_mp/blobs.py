@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from flexiq_mp.system import nameless_file
+
 Chunk = bytes | bytearray | memoryview
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -146,11 +148,7 @@ def _spare_descriptors() -> int:
 
 
 def _unlinked_file() -> _File:
-    """Not a memfd: that cannot spill to disk, and took twice as long to write and to map."""
-    import tempfile
-
-    with tempfile.TemporaryFile(buffering=0) as file:
-        return _File(os.dup(file.fileno()))
+    return _File(nameless_file())
 
 
 def _write_at(fd: int, chunks: Iterable[Chunk], offset: int) -> None:

@@ -74,16 +74,24 @@ def kill_group(group: int) -> None:
         os.killpg(group, signal.SIGKILL)
 
 
+def nameless_file(folder: str | None = None, mode: int = 0o600) -> int:
+    """A descriptor of a new file that no kill can leave behind, by default a temporary one."""
+    if sys.platform == "linux":
+        # Not `tempfile`: it tries the folder out with a named file, and conda's builds of Python
+        # lack this constant, without which it names every file for an instant.
+        flags = getattr(os, "O_TMPFILE", 0o20000000 | os.O_DIRECTORY) | os.O_RDWR
+        with contextlib.suppress(OSError):  # Not every file system can.
+            return os.open(folder or os.environ.get("TMPDIR") or "/tmp", flags, mode)
+    import tempfile
+
+    with tempfile.TemporaryFile(dir=folder) as file:
+        return os.dup(file.fileno())
+
+
 def nameless_memory(size: int) -> int:
     """A descriptor of `size` zero bytes that another process can map."""
-    if sys.platform == "linux" and hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("flexiq-mp")
-    else:
-        import tempfile
-
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, size)
+    descriptor = os.memfd_create("flexiq-mp") if hasattr(os, "memfd_create") else nameless_file()
+    os.write(descriptor, bytes(size))  # Touching a hole on a full disk would be a SIGBUS.
     return descriptor
 
 

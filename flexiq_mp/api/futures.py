@@ -63,6 +63,8 @@ class Futures:
         self, fn: Callable[..., Any], iterables: tuple[Iterable[Any], ...], timeout: float | None
     ) -> Iterator[Any]:
         deadline = None if timeout is None else time.monotonic() + timeout
+        if self._stream:
+            self._stream.send()  # Earlier submissions go first.
         is_star = len(iterables) != 1
         kind = NodeKind.STARMAP if is_star else NodeKind.MAP
         recipe = Recipe(self._venue.setting, None).for_map(fn, TaskOptions(), kind)

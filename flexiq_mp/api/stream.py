@@ -81,7 +81,7 @@ class Stream:
                 future.set_exception(error)
                 return future
             if not self._unsent:  # Later submissions join this one until the thread gets to it.
-                self.launch.mail.put(self._send)
+                self.launch.mail.put(self.send)
             # The list decides the index, and goes last, so that Ctrl-C leaves the two in step.
             future._stream, future._index = self, self._sent + len(self._unsent)
             self.futures[future._index] = future
@@ -90,13 +90,13 @@ class Stream:
 
     def is_current(self) -> bool:
         with self._lock:
-            self._send()
+            self.send()
             return self.is_open and not self.shipper.is_full and not self.shipper.has_moved_on()
 
     def close(self) -> None:
         """Take no more, and end once all is delivered. Takes no lock, as finalizers call it."""
         self.is_open = False
-        self.launch.mail.put(self._send)
+        self.launch.mail.put(self.send)
 
     @property
     def is_calling_back(self) -> bool:
@@ -108,10 +108,10 @@ class Stream:
 
     def cancel(self, start: int = 0, stop: int = sys.maxsize) -> None:
         with self._lock:
-            self._send()
+            self.send()
             spans = self._ask(lambda engine: engine.withdraw(self.launch, start, stop)) or ()
         self._set_cancelled(spans)
-        self.launch.mail.put(self._send)  # That may have been the last one.
+        self.launch.mail.put(self.send)  # That may have been the last one.
 
     def has_started(self, index: int) -> bool:
         return bool(self._ask(lambda engine: engine.has_started(self.launch, index)))
@@ -122,7 +122,7 @@ class Stream:
         with contextlib.suppress(FlexiqError):  # It has gone, and the futures are about to hear.
             return coordinator.call(lambda: question(coordinator.engine))
 
-    def _send(self) -> None:
+    def send(self) -> None:
         with self._lock:
             if self._unsent:
                 blocks = list(self.launch.scope.blocks(self._unsent, self._sent, snapshots=True))

@@ -6,13 +6,12 @@ import secrets
 import shutil
 import stat
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
 from flexiq_mp.errors import CsvError
-from flexiq_mp.system import start_write_back
+from flexiq_mp.system import nameless_file, start_write_back
 
 # Higher levels take several times as long, in the one process that every row must pass.
 GZIP_LEVEL = 2
@@ -104,7 +103,7 @@ class Target:
             raise CsvError(f"Cannot write {self._name}: there is no folder {folder}.")
         if os.path.exists(self._place) and not os.access(self._place, os.W_OK):
             raise CsvError(f"Cannot write {self._name}: it is read-only.")
-        return _open_nameless(folder)
+        return open(nameless_file(folder, 0o666), "w+b")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -114,14 +113,6 @@ class Target:
             raise
         except OSError as error:
             raise CsvError(f"Cannot write {self._name}: {error.strerror or error}.") from None
-
-
-def _open_nameless(folder: str) -> IO[bytes]:
-    """A file without a name, so that nothing stays behind when the process is killed."""
-    if sys.platform == "linux":
-        with suppress(OSError):  # Not every file system has O_TMPFILE.
-            return open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "w+b")
-    return tempfile.TemporaryFile(dir=folder)
 
 
 def _publish(file: IO[bytes], path: str) -> None:
