@@ -21,6 +21,7 @@ from flexiq_mp.records import Change, Stint
 from flexiq_mp.scheduling.dispatcher import Assignment, Dispatcher
 from flexiq_mp.scheduling.node import Node
 from flexiq_mp.scheduling.ranges import Span
+from flexiq_mp.scheduling.request import Request
 from flexiq_mp.status import RunState
 from flexiq_mp.store import changes
 from flexiq_mp.store.database import Store
@@ -120,8 +121,12 @@ class Engine:
         assignments = self._plan() if dispatch else []
         stirred, self._stirred = self._stirred, {}
         self._commit(stirred)
+        cut_short: set[Request] = set()
         for assignment in assignments:
-            self._send(assignment)
+            # What was cut off a batch must not be overtaken by one that is only sent ahead.
+            is_ahead = self.dispatcher.busy[assignment.slot][0] is not assignment
+            if not self._send(assignment, hold_back=is_ahead and assignment.request in cut_short):
+                cut_short.add(assignment.request)
         for run in stirred:
             self._tell(run)
 
@@ -218,23 +223,26 @@ class Engine:
         self.stop(run, RunState.INTERRUPTED)
         run.error, run.is_cut_off = error, True
 
-    def _send(self, assignment: Assignment) -> None:
+    def _send(self, assignment: Assignment, *, hold_back: bool) -> bool:
+        """False if some of the items went back to wait."""
         run: ActiveRun = assignment.request.owner[0]
         try:
-            batch = None if run.is_cut_off else run.store.read(run.build, assignment)
+            batch = None if hold_back or run.is_cut_off else run.store.read(run.build, assignment)
         except StoreError as error:
             self._cut_off(run, error)
             batch = None
         stop = batch.stop if batch else assignment.start
-        if stop < assignment.stop:
+        is_whole = stop == assignment.stop
+        if not is_whole:
             self.dispatcher.account(assignment, 0, 0, [(stop, assignment.stop)])
             self._stirred[run] = None
         if batch is None:
             self._finish(run, assignment)
-            return
-        run.batches[assignment] = batch
-        self._assignments[batch] = assignment
-        self.pool.send(assignment.slot, batch)
+        else:
+            run.batches[assignment] = batch
+            self._assignments[batch] = assignment
+            self.pool.send(assignment.slot, batch)
+        return is_whole
 
     def _tell(self, run: ActiveRun) -> None:
         news, run.news = run.news, []

@@ -157,7 +157,7 @@ def test_a_killed_job_resumes_to_the_same_bytes():
             wait_until(is_held)
             job.kill()
         assert not Path("cut.csv").exists()
-        os.remove("ran")
+        Path("ran").unlink(missing_ok=True)  # The first run may have got this far already.
     _, err = run_script(JOB, "cut.csv")
     assert "reusing" in err and "12000" not in notes("ran")
     for ending in (".csv", ".rejects.csv"):

@@ -4,12 +4,10 @@ import gzip
 import os
 import subprocess
 import sys
-import tempfile
 
 import pytest
 
 from flexiq_mp.errors import CsvError, OptionError
-from flexiq_mp.tabular import target
 from flexiq_mp.tabular.formatting import format_line
 from flexiq_mp.tabular.reading import CsvReader
 from flexiq_mp.tabular.tasks import RowTask
@@ -143,7 +141,7 @@ def test_a_clean_run_replaces_the_target_and_old_rejects(
     convert, save, tmp_path, monkeypatch, can_link
 ):
     if not can_link:
-        monkeypatch.setattr(target, "_open_nameless", lambda at: tempfile.TemporaryFile(dir=at))  # noqa: SIM115
+        monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY, raising=False)  # which is refused
     real = save("old", "real.csv")
     real.chmod(0o640)
     (tmp_path / "out.csv").symlink_to(real)
