@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from queue import Empty
 from typing import Any, NoReturn
 
+from flexiq_mp.api.causes import raise_failure
 from flexiq_mp.api.freeing import Freeing
 from flexiq_mp.api.host import Launch
 from flexiq_mp.api.inbox import Inbox, Results
 from flexiq_mp.api.recipe import Recipe
-from flexiq_mp.api.run import raise_failure
 from flexiq_mp.api.sources import SequenceSource, Source
 from flexiq_mp.api.venue import Venue
 from flexiq_mp.api.window import Window

@@ -126,8 +126,15 @@ class Recipe:
             self.settings["modules"] = module_files.digests_of(self._files)
         run_id = self.given_id or f"{_slug(name)}-{os.urandom(5).hex()}"
         self.new = NewRun(
-            *(run_id, kind, name, self.settings, plans),
-            *(self._functions, parcels, definitions, self._fingerprint),
+            run_id,
+            kind,
+            name,
+            self.settings,
+            plans,
+            self._functions,
+            parcels,
+            definitions,
+            self._fingerprint,
         )
         return self
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import reprlib
 import sys
 import time
 import weakref
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
 from flexiq_mp.api import mending, module_files
+from flexiq_mp.api.causes import failed_at_or_above, last_step, raise_failure
 from flexiq_mp.api.context import current_context
 from flexiq_mp.api.host import Launch
 from flexiq_mp.api.sources import SequenceSource, Source
@@ -26,18 +26,6 @@ from flexiq_mp.worker.gather import FailureMaker, finder, gather
 
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.002, 0.05
 _ENDS = RunState.COMPLETED, RunState.FAILED, RunState.CANCELLED
-
-
-def raise_failure(failure: Failure) -> NoReturn:
-    if failure.index is None:
-        where = f"in step {failure.step!r}"
-    else:
-        short = reprlib.Repr()
-        short.maxstring = short.maxother = 80
-        where = f"in {failure.place or failure.name}, on the item {short.repr(failure.item)}"
-    attempts = f", after {failure.attempts} attempts" if failure.attempts > 1 else ""
-    failure.exception.add_note(f"flexiq-mp: raised {where}{attempts}")
-    raise failure.exception
 
 
 def run_of(venue: Venue, key: int, run_id: str, kind: str) -> Run:
@@ -99,7 +87,7 @@ class Run:
         status = self.wait()
         if node is None and on_error == "raise" and status.state is not RunState.COMPLETED:
             self._raise_cause(status, status.failed_step)
-        step, index = split_child_name(node or _last_step(status))
+        step, index = split_child_name(node or last_step(status))
         if status.node(node or step).state is not NodeState.COMPLETED and on_error == "raise":
             self._raise_cause(status, step, index)
         if isinstance(self._source, SequenceSource):
@@ -251,7 +239,7 @@ class Run:
         self, status: RunStatus, step: str | None, index: int | None = None
     ) -> NoReturn:
         error = self._store.read(queries.ending, self._key)[0]
-        if not error and (culprit := step and _failed_at_or_above(status, step)):
+        if not error and (culprit := step and failed_at_or_above(status, step)):
             node = self._node(culprit)
             for failure in self._failures(node, index, limit=1) or self._failures(node, limit=1):
                 raise_failure(failure)
@@ -274,23 +262,3 @@ def _show(bars: Bars, status: RunStatus) -> None:
         if step.fan_out_count:
             failed = step.failed or 0
             bars.update(name, (step.completed or 0) + failed, failed, step.fan_out_count)
-
-
-def _last_step(status: RunStatus) -> str:
-    """The last step of the main line: no handler, and nothing that follows only a handler."""
-    handlers: set[str] = set()
-    for name, step in status.steps.items():
-        if step.condition == "on_failure" or not handlers.isdisjoint(step.after):
-            handlers.add(name)
-    main = [n for n, s in status.steps.items() if s.condition == "on_success" and n not in handlers]
-    return (main or list(status.steps))[-1]
-
-
-def _failed_at_or_above(status: RunStatus, step: str) -> str | None:
-    wanted = {step}
-    for name in reversed(list(status.steps)):
-        if name in wanted:
-            if status.steps[name].state is NodeState.FAILED:
-                return name
-            wanted.update(status.steps[name].after)
-    return None

@@ -87,6 +87,11 @@ def _dead_letters(run: Run, node: NodeRecord, limit: int) -> list[Letter]:
 def _letter(failure: Failure, error: ErrorRecord) -> Letter:
     item = dict(failure.item) if failure.place else failure.item
     return Letter(
-        *(failure.name, failure.step, failure.index, failure.place or None),
-        *(None if item is None else _short.repr(item), failure.attempts, error),
+        failure.name,
+        failure.step,
+        failure.index,
+        failure.place or None,
+        None if item is None else _short.repr(item),
+        failure.attempts,
+        error,
     )

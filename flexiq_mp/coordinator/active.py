@@ -81,9 +81,14 @@ class ActiveRun:
                 if follower.plan.kind is NodeKind.FAN_OUT and not plan.kind.has_children
             ]
             self._tasks[node] = TaskSpec(
-                *(next(_keys), self.job.spec.key, plan.name, str(plan.kind)),
+                next(_keys),
+                self.job.spec.key,
+                plan.name,
+                str(plan.kind),
                 queries.code(tx, self.key, "function", plan.name)[plan.name],
-                *(plan.options.seed, plan.options.task_timeout, max(caps, default=None)),
+                plan.options.seed,
+                plan.options.task_timeout,
+                max(caps, default=None),
                 self.handle.wrapper,
             )
         return self._tasks[node]

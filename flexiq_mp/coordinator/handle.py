@@ -75,6 +75,9 @@ class RunHandle:
         """Do the batches that an inline pool gives to this thread."""
         news: list[Mail] = []
         while (letter := self.mail.get()) is not None:
-            letter() if callable(letter) else news.append(letter)
+            if callable(letter):
+                letter()
+            else:
+                news.append(letter)
         for letter in (*news, None):
             self.mail.put(letter)

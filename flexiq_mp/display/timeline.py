@@ -171,7 +171,12 @@ def _joined(lane: list[Stretch], grain: float, kept_apart: list[Stretch]) -> lis
             continue
         named = last if last.step == stretch.step or last.busy >= stretch.busy else stretch
         marks[-1] = Stretch(
-            *(last.start, max(last.end, stretch.end), last.busy + stretch.busy, last.worker),
-            *(named.step, named.first, last.has_failure or stretch.has_failure),
+            last.start,
+            max(last.end, stretch.end),
+            last.busy + stretch.busy,
+            last.worker,
+            named.step,
+            named.first,
+            last.has_failure or stretch.has_failure,
         )
     return marks

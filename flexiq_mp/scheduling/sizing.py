@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-TARGET_SECONDS = 0.04
+TARGET_SECONDS = 0.06
 MAX_ITEMS = 131_072
 MAX_BYTES = 2 << 20
 _NOT_WORTH_SHARING_SECONDS = 0.001

@@ -50,7 +50,10 @@ def dead_letters(
         " FROM failures LEFT JOIN parcels ON parcels.key = parcel"
         " WHERE node = ? AND item >= ? AND item < ? AND retry_at IS NULL AND cleared IS NULL"
         " ORDER BY item LIMIT ?",
-        *(node, start, stop, limit),
+        node,
+        start,
+        stop,
+        limit,
     )
     return [
         DeadLetter(item, ErrorRecord(kind, message, trace, data and tx.parcel(data, blob)), attempt)
@@ -80,8 +83,14 @@ def outcomes(tx: Transaction, node: NodeRecord, only: int | None = None) -> Outc
     unfinished = progress.error if not progress.failed else None
     reason = f"{plan.name!r} has no result here: it is {progress.state}"
     return Outcomes(
-        *(plan.name, has_children, start, stop, results, dead_letters(tx, node.key, start, stop)),
-        *(items, unfinished or ErrorRecord("NotRunError", reason)),
+        plan.name,
+        has_children,
+        start,
+        stop,
+        results,
+        dead_letters(tx, node.key, start, stop),
+        items,
+        unfinished or ErrorRecord("NotRunError", reason),
         progress.released if only is None else (),
     )
 
@@ -91,6 +100,8 @@ def line_anchor(tx: Transaction, node: int, item: int) -> tuple[int, int]:
     row: tuple[int, int] = tx.row(
         "SELECT start, line FROM spans WHERE node = ? AND role = ? AND start <= ?"
         " AND line IS NOT NULL ORDER BY start DESC LIMIT 1",
-        *(node, Role.ITEMS, item),
+        node,
+        Role.ITEMS,
+        item,
     )
     return row

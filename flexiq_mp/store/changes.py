@@ -109,7 +109,10 @@ def _expand(tx: Transaction, node: int, source: int, role: Role) -> None:
     tx.run(
         "INSERT INTO spans (node, role, start, stop, origin, parcel)"
         " SELECT ?, ?, start, stop, origin, parcel FROM spans WHERE node = ? AND role = ?",
-        *(node, Role.ITEMS, source, role),
+        node,
+        Role.ITEMS,
+        source,
+        role,
     )
 
 
@@ -117,7 +120,10 @@ def _drop(tx: Transaction, change: records.Dropped) -> None:
     node, role, fresh, within = change
     tx.run(
         f"DELETE FROM spans WHERE {TOUCHING} AND +start >= ?5 AND stop <= ?6",
-        *(node, role, *fresh, *within),
+        node,
+        role,
+        *fresh,
+        *within,
     )
     if role is Role.RESULTS:
         tx.run("DELETE FROM failures WHERE node = ? AND item >= ? AND item < ?", node, *fresh)
@@ -128,7 +134,14 @@ def _add_failure(tx: Transaction, run: int, change: records.AttemptFailed) -> No
     parcel = tx.put(run, error.pickled) if error.pickled else None
     tx.run(
         "INSERT INTO failures VALUES (NULL, ?, ?, ?, ?, ?, NULL, ?, ?, ?, ?, ?, ?, ?)",
-        *(node, item, attempt, int(crashed), retry_at, *error[:3], parcel, *(stint or _NO_STINT)),
+        node,
+        item,
+        attempt,
+        int(crashed),
+        retry_at,
+        *error[:3],
+        parcel,
+        *(stint or _NO_STINT),
     )
 
 
@@ -137,8 +150,16 @@ def _save_progress(tx: Transaction, node: int, progress: NodeProgress) -> None:
     tx.run(
         "UPDATE nodes SET state = ?, total = ?, sealed = ?, completed = ?, failed = ?,"
         " attempts = ?, error = ?, parts = ?, released = ?, running = ? WHERE key = ?",
-        *(str(state), total, int(sealed), completed, failed, attempts, error_to_json(error), parts),
-        *(json.dumps(released) if released else "[]", json.dumps(running) if running else "[]"),
+        str(state),
+        total,
+        int(sealed),
+        completed,
+        failed,
+        attempts,
+        error_to_json(error),
+        parts,
+        json.dumps(released) if released else "[]",
+        json.dumps(running) if running else "[]",
         node,
     )
 
@@ -148,6 +169,9 @@ def _save_run_state(tx: Transaction, run: int, change: records.RunChanged) -> No
     tx.run(
         "UPDATE runs SET state = ?1, error = ?2, summary = ?3, finished_at = ?4,"
         " cancel_requested = cancel_requested AND ?4 IS NULL WHERE key = ?5",
-        *(str(state), error_to_json(error), json.dumps(summary) if summary else None),
-        *(time.time() if state.is_final else None, run),
+        str(state),
+        error_to_json(error),
+        json.dumps(summary) if summary else None,
+        time.time() if state.is_final else None,
+        run,
     )

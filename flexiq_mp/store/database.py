@@ -87,7 +87,10 @@ class Store:
             if tx := self._open:
                 self._open = None
                 checkpointer, self._checkpointer = self._checkpointer, None
-                checkpointer.close_last(tx.connection) if checkpointer else tx.connection.close()
+                if checkpointer:
+                    checkpointer.close_last(tx.connection)
+                else:
+                    tx.connection.close()
 
     def _transact(
         self, begin: str, work: Callable[[Transaction], T], give_up: Callable[[], bool] = bool

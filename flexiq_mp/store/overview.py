@@ -59,7 +59,9 @@ def error_groups(tx: Transaction, run: int) -> list[ErrorGroup]:
         groups.append((total, node, type_name, heapq.nsmallest(_MESSAGES, counts)))
     return [
         ErrorGroup(
-            *(tx.value("SELECT name FROM nodes WHERE key = ?", node), type_name, total),
+            tx.value("SELECT name FROM nodes WHERE key = ?", node),
+            type_name,
+            total,
             [_message(tx, key, -negated) for negated, _, key in commonest],
         )
         for total, node, type_name, commonest in heapq.nlargest(_GROUPS, groups, itemgetter(0))
@@ -76,7 +78,8 @@ def stretches(tx: Transaction, run: int) -> list[Stretch]:
     grain = tx.value(
         "SELECT sum(seconds) / count(DISTINCT worker) / ? FROM nodes JOIN spans ON node = key"
         " WHERE run = ?",
-        *(_GRAINS_PER_WORKER, run),
+        _GRAINS_PER_WORKER,
+        run,
     )
     # A batch with both results and failures is in both halves, so the two sums are not added.
     rows = tx.rows(
@@ -89,6 +92,7 @@ def stretches(tx: Transaction, run: int) -> list[Stretch]:
         "  GROUP BY node, worker, started)"
         " GROUP BY worker, name, CASE WHEN seconds < ?2 THEN round(started / ?2) ELSE started END"
         " ORDER BY 1",
-        *(run, grain or 0),
+        run,
+        grain or 0,
     )
     return [Stretch._make(row) for row in rows]

@@ -68,7 +68,9 @@ def code(tx: Transaction, run: int, kind: str, name: str | None = None) -> dict[
     rows = tx.rows(
         "SELECT name, data, blob FROM code JOIN parcels ON key = parcel WHERE run = ? AND kind = ?"
         + (" AND name = ?" if name else ""),
-        *(run, kind, *filter(None, [name])),
+        run,
+        kind,
+        *filter(None, [name]),
     )
     return {name: tx.parcel(data, blob) for name, data, blob in rows}
 
@@ -96,8 +98,16 @@ def unfinished_named(tx: Transaction, name: str) -> list[tuple[int, str]]:
 def _progress(*row: Any) -> NodeProgress:
     state, total, sealed, completed, failed, attempts, error, parts, released, running = row
     return NodeProgress(
-        *(NodeState(state), total, bool(sealed), completed, failed, attempts),
-        *(error_from_json(error), parts, _spans(released), _spans(running)),
+        NodeState(state),
+        total,
+        bool(sealed),
+        completed,
+        failed,
+        attempts,
+        error_from_json(error),
+        parts,
+        _spans(released),
+        _spans(running),
     )
 
 

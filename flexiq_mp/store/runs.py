@@ -18,8 +18,13 @@ def create(tx: Transaction, new: NewRun, *, served: bool) -> int:
     run = tx.run(
         "INSERT INTO runs (id, kind, name, state, served, owner_pid, created_at, folder)"
         " VALUES (?, ?, ?, 'pending', ?, ?, ?, (SELECT token FROM store) || ?)",
-        *(new.id, str(new.kind), new.name, int(served), None if served else os.getpid()),
-        *(time.time(), os.urandom(6).hex()),
+        new.id,
+        str(new.kind),
+        new.name,
+        int(served),
+        None if served else os.getpid(),
+        time.time(),
+        os.urandom(6).hex(),
     )
     _save_recipe(tx, run, new)
     return run
@@ -65,7 +70,9 @@ def add_items(tx: Transaction, run: int, feeds: Sequence[Feed]) -> None:
         total = feed.blocks[-1].stop if feed.blocks else 0
         tx.run(
             "UPDATE nodes SET total = max(total, ?), sealed = ? WHERE key = ?",
-            *(total, int(feed.last), node),
+            total,
+            int(feed.last),
+            node,
         )
 
 
@@ -77,7 +84,9 @@ def replace_items(
     span = feed.blocks[0].start, feed.blocks[-1].stop
     tx.run(
         "DELETE FROM spans WHERE node = ? AND role = ? AND start >= ? AND start < ?",
-        *(node, Role.ITEMS, *span),
+        node,
+        Role.ITEMS,
+        *span,
     )
     changes.add_feed(tx, run, node, feed)
     _forget_outcomes(tx, node, changed)
@@ -105,7 +114,9 @@ def note_owner(tx: Transaction, run: int, *, served: bool | None = None) -> None
     """Record this process as the owner, and clear away what a dead one may have left."""
     tx.run(
         "UPDATE runs SET owner_pid = ?, served = coalesce(?, served) WHERE key = ?",
-        *(os.getpid(), served, run),
+        os.getpid(),
+        served,
+        run,
     )
     folder = tx.value("SELECT folder FROM runs WHERE key = ?", run)
     named = tx.rows("SELECT blob FROM parcels WHERE blob > ?1 || '/' AND blob < ?1 || '0'", folder)
@@ -149,7 +160,8 @@ def _forget_outcomes(tx: Transaction, node: int, spans: Sequence[tuple[int, int]
         tx.run("DELETE FROM failures WHERE node = ? AND item >= ? AND item < ?", node, start, stop)
     completed = tx.value(
         "SELECT coalesce(sum(stop - start), 0) FROM spans WHERE node = ? AND role = ?",
-        *(node, Role.RESULTS),
+        node,
+        Role.RESULTS,
     )
     attempts, failed = tx.row(
         "SELECT count(*), coalesce(sum(retry_at IS NULL AND cleared IS NULL), 0)"
@@ -158,7 +170,10 @@ def _forget_outcomes(tx: Transaction, node: int, spans: Sequence[tuple[int, int]
     )
     tx.run(
         "UPDATE nodes SET state = 'pending', completed = ?, failed = ?, attempts = ? WHERE key = ?",
-        *(completed, failed, completed + attempts, node),
+        completed,
+        failed,
+        completed + attempts,
+        node,
     )
     tx.run(
         "UPDATE runs SET state = 'pending' WHERE key = (SELECT run FROM nodes WHERE key = ?)", node

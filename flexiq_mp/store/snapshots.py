@@ -37,9 +37,14 @@ def status(store: Store, run: int) -> RunStatus:
     failed = [node for node in nodes.values() if node.progress.state is NodeState.FAILED]
     error = moment.error or (failed[0].progress.error if failed else None)
     return RunStatus(
-        *(moment.run.id, moment.run.name, str(moment.run.kind), state),
-        *(failed[0].plan.name if failed else None, str(error) if error else None),
-        *(moment.created_at, moment.finished_at if moment.run.state.is_final else None),
+        moment.run.id,
+        moment.run.name,
+        str(moment.run.kind),
+        state,
+        failed[0].plan.name if failed else None,
+        str(error) if error else None,
+        moment.created_at,
+        moment.finished_at if moment.run.state.is_final else None,
         MappingProxyType({name: _step_status(node) for name, node in nodes.items()}),
         lambda step, index: store.read(_child_status, moment, nodes[step], index),
     )
@@ -56,8 +61,13 @@ def _moment(tx: Transaction, run: int) -> _Moment:
     )
     last = dict(tx.rows("SELECT name, seq FROM sqlite_sequence"))
     return _Moment(
-        *(queries.outline(tx, run), owner is not None, created_at, finished_at),
-        *(error_from_json(error), last.get("parcels", 0), last.get("failures", 0)),
+        queries.outline(tx, run),
+        owner is not None,
+        created_at,
+        finished_at,
+        error_from_json(error),
+        last.get("parcels", 0),
+        last.get("failures", 0),
         dict(tx.rows("SELECT key, round FROM nodes WHERE run = ?", run)),
     )
 
@@ -98,14 +108,21 @@ def _child_status(tx: Transaction, moment: _Moment, node: NodeRecord, index: int
     failures = tx.rows(
         "SELECT retry_at IS NULL, type, message FROM failures WHERE node = ? AND item = ?"
         " AND key <= ? AND (cleared IS NULL OR cleared > ?) ORDER BY key",
-        *(node.key, index, moment.last_failure, moment.rounds[node.key]),
+        node.key,
+        index,
+        moment.last_failure,
+        moment.rounds[node.key],
     )
     error = str(ErrorRecord(*failures[-1][1:])) if failures else None
     if failures and failures[-1][0]:
         return NodeStatus(name, NodeState.FAILED, len(failures), error)
     has_result = tx.value(
         f"SELECT 1 FROM spans WHERE {TOUCHING} AND +parcel <= ?5",
-        *(node.key, Role.RESULTS, index, index + 1, moment.last_parcel),
+        node.key,
+        Role.RESULTS,
+        index,
+        index + 1,
+        moment.last_parcel,
     )
     is_done = progress.state is NodeState.COMPLETED or _holds(progress.released, index)
     if has_result or is_done:
