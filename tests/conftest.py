@@ -1,4 +1,5 @@
 import os
+import signal
 
 import psutil
 import pytest
@@ -11,6 +12,9 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+# Started in a shell's background, we ignore Ctrl-C, and so would the programs that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 MARK = "FLEXIQ_MP_TEST_SESSION"
 os.environ[MARK] = str(os.getpid())
