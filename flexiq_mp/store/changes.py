@@ -56,10 +56,11 @@ def add_blocks(
     stint: Stint | None = None,
     line: int | None = None,
 ) -> None:
-    rows, last, key = [], None, 0
+    parcels = {id(block.parcel): block.parcel for block in blocks}
+    keys = dict(zip(parcels, tx.put_blocks(run, [*parcels.values()]), strict=True))
+    rows = []
     for start, stop, origin, parcel in blocks:
-        if parcel is not last:
-            last, key = parcel, tx.put(run, parcel)
+        key = keys[id(parcel)]
         rows.append((node, int(role), start, stop, origin, key, line, *(stint or _NO_STINT)))
         line = stint = None  # Both belong to the whole, and the first row carries them.
     tx.connection.executemany("INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)

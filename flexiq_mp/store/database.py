@@ -121,6 +121,7 @@ class Store:
             with tx.connection:
                 tx.connection.execute(begin)
                 result = work(tx)
+                self._shelf.sync()
             committed = tx.written
             tx.added_blobs.clear()
         finally:

@@ -45,7 +45,7 @@ def open_file(path: str) -> sqlite3.Connection:
             os.chmod(path, 0o600)
             # An empty file has nothing to lose, and each sync costs milliseconds.
             connection.executescript(
-                "PRAGMA synchronous = OFF; PRAGMA page_size = 16384; PRAGMA auto_vacuum = 2;"
+                "PRAGMA synchronous = OFF; PRAGMA page_size = 4096; PRAGMA auto_vacuum = 2;"
             )
         _choose_journal(connection, path)
         if found < current_format():

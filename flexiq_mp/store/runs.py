@@ -118,7 +118,7 @@ def note_owner(tx: Transaction, run: int, *, served: bool | None = None) -> None
         served,
         run,
     )
-    folder = tx.value("SELECT folder FROM runs WHERE key = ?", run)
+    folder = tx.folder(run)
     named = tx.rows("SELECT blob FROM parcels WHERE blob > ?1 || '/' AND blob < ?1 || '0'", folder)
     if folder:
         tx.shelf.sweep(folder, {*(name for (name,) in named), *tx.dropped_blobs})

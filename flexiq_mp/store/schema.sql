@@ -53,8 +53,10 @@ CREATE TABLE nodes (
 
 CREATE TABLE parcels (
     key INTEGER PRIMARY KEY AUTOINCREMENT,  -- rises with time, which keeps snapshots frozen
-    blob TEXT,
-    data BLOB NOT NULL
+    blob TEXT,                              -- the name of a blob, or of a pack
+    offset INTEGER,                         -- this and size: where in a pack the data lies
+    size INTEGER,
+    data BLOB                               -- NULL if it is in a pack
 );
 CREATE INDEX parcels_with_blobs ON parcels (blob) WHERE blob IS NOT NULL;
 

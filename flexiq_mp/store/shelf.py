@@ -1,24 +1,44 @@
-"""Where a store keeps the blobs that its rows name."""
+"""Where a store keeps the bytes that are too many for its rows.
+
+A blob has a file of its own. Blocks of middling size are appended to packs: in SQLite each byte
+would be written twice, page by page, at four times the cost.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from itertools import accumulate, repeat
+from typing import NamedTuple
 
 from flexiq_mp.blobs import Blob
 from flexiq_mp.errors import StoreError
 
+PACK = "pack"  # starts a pack's name, and is followed by what makes later packs sort later
+_LARGEST_PACK = 64 << 20  # Its space comes back only with its last parcel.
+_MOST_IN_MEMORY = 24 << 20
 
-def _new_name(folder: str) -> str:
-    return f"{folder}/{os.urandom(8).hex()}"
+
+class Place(NamedTuple):
+    name: str
+    offset: int
+    size: int
+
+
+def _new_name(folder: str, prefix: str = "") -> str:
+    return f"{folder}/{prefix}{os.urandom(8).hex()}"
 
 
 class LooseShelf:
-    """A throw-away store's blobs stay the unlinked files that they are."""
+    """A throw-away store's blobs stay the unlinked files that they are, and blocks stay objects."""
+
+    worth_packing = 16 << 10
 
     def __init__(self) -> None:
         self._blobs: dict[str, Blob] = {}
+        self._blocks: dict[str, bytes] = {}
+        self._room = _MOST_IN_MEMORY
 
     def put(self, folder: str, blob: Blob) -> str:
         name = _new_name(folder)
@@ -28,8 +48,26 @@ class LooseShelf:
     def get(self, name: str) -> Blob:
         return self._blobs[name]
 
+    def pack(self, folder: str, last: Place | None, contents: Sequence[bytes]) -> list[Place]:
+        """For as many as there is room. The others go in rows, which spill to disk."""
+        places = []
+        for data in contents:
+            if len(data) > self._room:
+                break
+            places.append(Place(name := _new_name(folder), 0, len(data)))
+            self._blocks[name] = data
+            self._room -= len(data)
+        return places
+
+    def unpack(self, place: Place) -> bytes:
+        return self._blocks[place.name]
+
+    def sync(self) -> None:
+        """Nothing outlives the process."""
+
     def remove(self, name: str) -> None:
         self._blobs.pop(name, None)
+        self._room += len(self._blocks.pop(name, b""))
 
     def sweep(self, folder: str, keep: Collection[str]) -> None:
         """Nothing outlives the process, so nothing can be left over."""
@@ -39,30 +77,60 @@ class LooseShelf:
 
 
 class FileShelf:
-    """A durable store's blobs are files, each synced before the commit that names it."""
+    """A durable store's files. What is written to one never changes."""
+
+    worth_packing = 256 << 10  # Fewer bytes do not repay the sync.
 
     def __init__(self, root: str) -> None:
         self._root = root
+        self._unsynced: dict[str, None] = {}
 
     def put(self, folder: str, blob: Blob) -> str:
-        directory = self._path(folder)
-        for each in (self._root, directory):
-            if not os.path.isdir(each):
-                os.makedirs(each, 0o700, exist_ok=True)
-                _sync(os.path.dirname(each))
+        self._prepare(folder)
         name = _new_name(folder)
-        try:
-            blob.save(self._path(name))
-        except OSError:
-            self.remove(name)
-            raise
-        _sync(directory)
+        blob.save(self._path(name))
         return name
 
     def get(self, name: str) -> Blob:
-        if not os.path.isfile(path := self._path(name)):
-            raise StoreError(f"{path} is missing: a store and its -blobs folder belong together")
-        return Blob.at(path)
+        return Blob.at(self._existing(name))
+
+    def pack(self, folder: str, last: Place | None, contents: Sequence[bytes]) -> list[Place]:
+        """Append after `last`, the folder's latest packed parcel, or start the next pack."""
+        if last and self._has_room_after(last):
+            name, end = last.name, last.offset + last.size
+        else:
+            self._prepare(folder)
+            number = int(last.name.partition(PACK)[2][:8], 16) + 1 if last else 0
+            name, end = _new_name(folder, f"{PACK}{number:08x}"), 0
+        path = self._path(name)
+        self._unsynced[path] = None
+        try:
+            with open(path, "ab", opener=_open_privately) as file:
+                file.writelines(contents)
+        except OSError:  # On a full disk, the half that was written would take the last room.
+            with contextlib.suppress(OSError):
+                os.truncate(path, end) if end else os.unlink(path)
+            raise
+        sizes = [*map(len, contents)]
+        return [*map(Place, repeat(name), accumulate(sizes, initial=end), sizes)]
+
+    def unpack(self, place: Place) -> bytes:
+        with open(self._existing(place.name), "rb", buffering=0) as file:
+            data = os.pread(file.fileno(), place.size, place.offset)
+        if len(data) < place.size:
+            raise StoreError(f"the store is damaged: {file.name} was cut short")
+        return data
+
+    def sync(self) -> None:
+        """Before the commit that names them, files and their names must be on disk."""
+        for path in self._unsynced:
+            with contextlib.suppress(FileNotFoundError):  # from a transaction that failed
+                descriptor = os.open(path, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+        self._unsynced.clear()
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(OSError):
@@ -79,6 +147,24 @@ class FileShelf:
     def folders(self) -> set[str]:
         return set(os.listdir(self._root)) if os.path.isdir(self._root) else set()
 
+    def _prepare(self, folder: str) -> None:
+        """Get the folder ready for a new file."""
+        for each in (self._root, self._path(folder)):
+            if not os.path.isdir(each):
+                os.makedirs(each, 0o700, exist_ok=True)
+                self._unsynced[os.path.dirname(each)] = None
+        self._unsynced[each] = None
+
+    def _has_room_after(self, last: Place) -> bool:
+        """A pack that ends elsewhere has lost bytes, or has some from a commit that never came."""
+        path, end = self._path(last.name), last.offset + last.size
+        return end < _LARGEST_PACK and os.path.isfile(path) and os.path.getsize(path) == end
+
+    def _existing(self, name: str) -> str:
+        if not os.path.isfile(path := self._path(name)):
+            raise StoreError(f"{path} is missing: a store and its -blobs folder belong together")
+        return path
+
     def _path(self, name: str) -> str:
         # Deleting a run in somebody else's store must not reach outside that store.
         if not all(part.isalnum() for part in name.split("/")):
@@ -86,9 +172,5 @@ class FileShelf:
         return os.path.join(self._root, name)
 
 
-def _sync(directory: str) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW, 0o600)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import sqlite3
+from collections.abc import Sequence
 from typing import Any
 
 from flexiq_mp.parcels import ErrorRecord, Parcel
-from flexiq_mp.store.shelf import FileShelf, LooseShelf
+from flexiq_mp.store.shelf import PACK, FileShelf, LooseShelf, Place
 
 
 class Transaction:
@@ -20,7 +21,9 @@ class Transaction:
         connection.create_function("drop_blob", 1, self.dropped_blobs.append)
         connection.execute(
             "CREATE TEMP TRIGGER drop_blob AFTER DELETE ON main.parcels"
-            " WHEN old.blob IS NOT NULL BEGIN SELECT drop_blob(old.blob); END"
+            " WHEN old.blob IS NOT NULL"
+            " AND NOT EXISTS (SELECT 1 FROM main.parcels WHERE blob = old.blob)"
+            " BEGIN SELECT drop_blob(old.blob); END"
         )
 
     def run(self, sql: str, *parameters: object) -> int:
@@ -41,13 +44,40 @@ class Transaction:
         name = None
         self.written += len(parcel.data)
         if parcel.blob:
-            folder = self.value("SELECT folder FROM runs WHERE key = ?", run)
-            name = self.shelf.put(folder, parcel.blob)
+            name = self.shelf.put(self.folder(run), parcel.blob)
             self.added_blobs.append(name)
         return self.run("INSERT INTO parcels (blob, data) VALUES (?, ?)", name, parcel.data)
 
+    def put_blocks(self, run: int, parcels: Sequence[Parcel]) -> list[int]:
+        """Only items and results are packed: code is often replaced, and would leave holes."""
+        contents = [parcel.data for parcel in parcels if not parcel.blob]
+        if sum(map(len, contents)) < self.shelf.worth_packing:
+            return [self.put(run, parcel) for parcel in parcels]
+        folder = self.folder(run)
+        last = self.row(
+            "SELECT blob, offset, size FROM parcels WHERE blob > ?1 AND blob < ?1 || 'z'"
+            " ORDER BY blob DESC, key DESC LIMIT 1",
+            f"{folder}/{PACK}",
+        )
+        places = self.shelf.pack(folder, last and Place(*last), contents)
+        self.added_blobs += [place.name for place in places if place.offset == 0]
+        places.reverse()
+        return [
+            self.run("INSERT INTO parcels (blob, offset, size) VALUES (?, ?, ?)", *places.pop())
+            if places and not parcel.blob
+            else self.put(run, parcel)
+            for parcel in parcels
+        ]
+
     def get(self, key: int) -> Parcel:
-        return self.parcel(*self.row("SELECT data, blob FROM parcels WHERE key = ?", key))
+        data, *place = self.row("SELECT data, blob, offset, size FROM parcels WHERE key = ?", key)
+        if data is None:
+            return Parcel(self.shelf.unpack(Place(*place)))
+        return self.parcel(data, place[0])
+
+    def folder(self, run: int) -> str:
+        folder: str = self.value("SELECT folder FROM runs WHERE key = ?", run)
+        return folder
 
     def parcel(self, data: bytes, blob: str | None) -> Parcel:
         return Parcel(data, self.shelf.get(blob) if blob else None)

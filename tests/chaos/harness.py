@@ -158,7 +158,8 @@ class Trial:
 
 
 def _copy_or_link(source, target):
-    (os.link if "-blobs" in source else shutil.copyfile)(source, target)
+    is_final = "-blobs" in source and "/pack" not in source
+    (os.link if is_final else shutil.copyfile)(source, target)
 
 
 def torment(kills, seed, root, kills_per_job=KILLS_PER_JOB):

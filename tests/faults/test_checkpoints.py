@@ -1,6 +1,15 @@
 import os
+import sys
+
+import pytest
 
 import flexiq_mp as fq
+from flexiq_mp.store.shelf import FileShelf
+
+
+@pytest.fixture(autouse=True)
+def _all_bytes_go_through_the_wal(monkeypatch):
+    monkeypatch.setattr(FileShelf, "worth_packing", sys.maxsize)
 
 
 def test_the_wal_stays_bounded_under_a_busy_writer():

@@ -73,9 +73,13 @@ FILLING = """
 """
 
 
-@pytest.mark.parametrize("size", [20_000, 2 << 20], ids=["rows", "blobs"])
-def test_a_full_disk_gives_a_clear_error_and_the_run_resumes(size):
-    _, err = run_script(FILLING, size, 1 << 20, code=1)
+@pytest.mark.parametrize(
+    ("size", "room"),
+    [(7_000, 300_000), (300_000, 1 << 20), (2 << 20, 1 << 20)],
+    ids=["rows", "packs", "blobs"],
+)
+def test_a_full_disk_gives_a_clear_error_and_the_run_resumes(size, room):
+    _, err = run_script(FILLING, size, room, code=1)
     assert "job.db" in err and "Traceback" not in err
     assert kit.is_intact("job.db") and not kit.stray_blobs("job.db")
     seen = set(notes("seen"))
@@ -84,7 +88,7 @@ def test_a_full_disk_gives_a_clear_error_and_the_run_resumes(size):
     assert notes("seen")[-1] == "39" and seen.isdisjoint(notes("ran"))
 
 
-@pytest.mark.parametrize("size", [100, 2 << 20], ids=["rows", "blobs"])
+@pytest.mark.parametrize("size", [100, 300_000, 2 << 20], ids=["rows", "packs", "blobs"])
 def test_a_disk_that_is_too_full_to_start_gives_a_clear_error(size):
     source = f"""
         import resource
@@ -177,16 +181,17 @@ def test_a_path_that_cannot_be_a_store_is_refused(path):
         fq.map(abs, [1], store=path)
 
 
+@pytest.mark.parametrize("size", [300_000, 2 << 20], ids=["packs", "blobs"])
 @pytest.mark.parametrize("damage", ["no blobs", "short blob", "short database"])
-def test_a_damaged_store_gives_an_error_and_no_wrong_answer(damage):
-    fq.map(bytes, [2 << 20], store="job.db", run_id="job")
+def test_a_damaged_store_gives_an_error_and_no_wrong_answer(damage, size):
+    fq.map(bytes, [size], store="job.db", run_id="job")
     if damage == "no blobs":
         shutil.rmtree("job.db-blobs")
     else:
         (path,) = Path().glob("job.db-blobs/*/*" if damage == "short blob" else "job.db")
         os.truncate(path, path.stat().st_size // 2)
     with pytest.raises(fq.FlexiqError):
-        fq.map(bytes, [2 << 20], store="job.db", run_id="job")
+        fq.map(bytes, [size], store="job.db", run_id="job")
     assert fq.map(abs, [-1]) == [1]
 
 
@@ -209,7 +214,7 @@ def test_the_store_and_its_blobs_are_private_and_hold_no_environment(monkeypatch
     earlier = os.umask(0)
     try:
         with fq.Executor("new/job.db", workers=1) as executor:
-            executor.submit_map(bytes, [2 << 20]).wait()
+            executor.submit_map(bytes, [2 << 20, 300_000]).wait()
             paths = [Path("new"), *Path("new").rglob("*")]
             assert {stat.S_IMODE(path.stat().st_mode) & 0o077 for path in paths} == {0}
     finally:
@@ -239,7 +244,7 @@ def test_listing_and_status_unpickle_nothing():
     assert len(notes("unpickled")) > len(before)
 
 
-@pytest.mark.parametrize("size", [10_000, 1 << 20], ids=["rows", "blobs"])
+@pytest.mark.parametrize("size", [10_000, 1 << 20], ids=["packs", "blobs"])
 def test_deleting_a_run_gives_the_disk_back(size):
     def used():
         return sum(path.stat().st_size for path in Path().rglob("*") if path.is_file())

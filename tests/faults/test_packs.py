@@ -1,0 +1,92 @@
+"""Blocks of middling size, which a store appends to files beside the database."""
+
+import os
+from pathlib import Path
+
+import pytest
+from faults import kit
+
+import flexiq_mp as fq
+from flexiq_mp.store import shelf
+
+SIZE = 300_000
+
+
+def filled(byte):
+    return bytes([byte]) * SIZE
+
+
+def job(items, **options):
+    results = fq.map(filled, items, store="job.db", run_id="job", workers=1, **options)
+    assert results == list(map(filled, items))
+
+
+def packs():
+    return sorted(Path().glob("job.db-blobs/*/pack*"))
+
+
+def test_a_run_of_small_values_leaves_one_file():
+    assert fq.map(abs, list(range(10_000)), store="job.db") == list(range(10_000))
+    assert not os.path.exists("job.db-blobs")
+
+
+def test_a_later_call_appends_to_the_same_pack():
+    job([1, 2])
+    job([1, 2, 3], on_change="keep")
+    job([1, 2, 3])
+    assert len(packs()) == 1 and os.path.getsize("job.db") < SIZE
+
+
+def test_a_pack_goes_with_its_last_parcel_and_not_before(monkeypatch):
+    monkeypatch.setattr(shelf, "_LARGEST_PACK", SIZE + 1_000)
+    for count in range(1, 5):
+        job(list(range(count)), on_change="keep")
+    first, second = packs()
+    job([9, 1, 2, 3], on_change="keep")
+    assert packs()[:2] == [first, second]
+    job([9, 8, 2, 3], on_change="keep")
+    assert packs()[0] == second and not kit.stray_blobs("job.db")
+    job([9, 8, 2, 3])
+
+
+def test_bytes_of_a_commit_that_never_came_do_no_harm():
+    job([1])
+    with packs()[0].open("ab") as pack:
+        pack.write(b"half a parcel")
+    job([1, 2], on_change="keep")
+    job([1, 2])
+
+
+def test_a_new_result_never_takes_the_place_of_a_lost_one():
+    job([1, 2])
+    (pack,) = packs()
+    os.truncate(pack, pack.stat().st_size // 2)
+    with fq.Executor("job.db", workers=1) as executor:
+        run = executor.submit_map(filled, [1, 2, 3], run_id="job", on_change="keep")
+        assert run.result("filled[2]") == filled(3)
+        with pytest.raises(fq.StoreError, match="cut short"):
+            run.result("filled[1]")
+
+
+def test_a_pack_is_on_disk_before_the_commit_that_names_it(monkeypatch):
+    named_at_sync = {}
+
+    def fsync(descriptor):
+        named = kit.sql("job.db", "SELECT count(*) FROM parcels WHERE data IS NULL")
+        named_at_sync[os.fstat(descriptor).st_ino] = named
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    job([1])
+    (pack,) = packs()
+    needed = [pack, pack.parent, pack.parent.parent, Path()]
+    assert [named_at_sync.get(path.stat().st_ino) for path in needed] == [[(0,)]] * 4
+
+
+def test_a_throw_away_store_spills_what_its_memory_does_not_hold():
+    with fq.Executor(workers=1) as executor:
+        run = executor.submit_map(filled, range(200))
+        assert run.result() == list(map(filled, range(200)))
+        loose = executor._venues[0].store._shelf
+        assert 0 < sum(map(len, loose._blocks.values())) <= shelf._MOST_IN_MEMORY
+        executor.delete_run(run.id)
+        assert not loose._blocks and loose._room == shelf._MOST_IN_MEMORY
