@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
-from flexiq_mp.channel import cell
+from flexiq_mp.channel.cell import Cell
 from flexiq_mp.channel.messages import Limits, Order, Report
 from flexiq_mp.parcels import ErrorRecord
 from flexiq_mp.payload.scope import Scope
@@ -29,7 +30,7 @@ class Host(Protocol):
 class _InlineFlight(Flight):
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch, ticket=1)
-        self.words = memoryview(bytearray(cell.DUMP_OFFSET)).cast("q")
+        self.cell = Cell()
 
 
 class InlinePool:
@@ -53,7 +54,7 @@ class InlinePool:
 
     def stop(self, slot: int, batch: Batch) -> None:
         if flight := self._flights.get(batch):
-            flight.words[cell.FLOOR] = flight.ticket + 1
+            flight.cell.revoke(sys.maxsize)
             self._reactor.post(partial(self._hear, flight, None))
 
     def forget(self, job: Job) -> None:
@@ -71,7 +72,7 @@ class InlinePool:
 
     def _work(self, flight: _InlineFlight, tasks: dict[int, LoadedTask]) -> None:
         """On the caller's thread."""
-        if flight.words[cell.FLOOR]:
+        if flight.cell.is_revoked(flight.ticket):
             return
         batch, host = flight.batch, flight.batch.job.owner
         spec = batch.task
@@ -87,7 +88,7 @@ class InlinePool:
             send(Report(batch.start, final=True, fatal=fatal))
             return
         order = Order(spec.key, flight.ticket, batch.start, batch.stop, batch.blocks, batch.inputs)
-        run = BatchRun(tasks[spec.key], order, flight.words, send, None, KeyboardInterrupt)
+        run = BatchRun(tasks[spec.key], order, flight.cell, send, None, KeyboardInterrupt)
         try:
             run.run()
         finally:

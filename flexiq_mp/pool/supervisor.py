@@ -146,7 +146,7 @@ class Supervisor:
 
     def _judge(self, flight: Flight, process: WorkerProcess, code: int) -> Outcome:
         """What the worker's death means for the batch that it was working on."""
-        ticket, _, phase, _ = process.cell.words[:4].tolist()
+        ticket, phase = process.cell.ticket, process.cell.words[cell.PHASE]
         seconds, timeout = time.monotonic() - flight.began, flight.batch.task.timeout
         if timeout and (overdue := self._overdue_ticket) and flight.holds(overdue):
             return flight.blame(overdue, deaths.timed_out(timeout), seconds, crashed=False)
@@ -210,7 +210,7 @@ class Supervisor:
         if process is None:
             return
         words, now = process.cell.words, time.monotonic()
-        ticket = words[cell.TICKET]
+        ticket = process.cell.ticket
         is_overdue = (due := self._timeout_time()) and due <= now
         if is_overdue and self._flights[0].holds(ticket) and not self._is_excused(process):
             self._overdue_ticket, self._killed_on_purpose = ticket, True
@@ -230,9 +230,9 @@ class Supervisor:
         return words[cell.PHASE] == cell.RUNNING or any(flight.kill_at for flight in self._flights)
 
     def _revoke(self, process: WorkerProcess) -> None:
-        process.cell.words[cell.FLOOR] = self._next_ticket
+        process.cell.revoke(self._next_ticket)
         process.nudge()  # The system call also orders the write above before the read below.
-        ticket = process.cell.words[cell.TICKET]
+        ticket = process.cell.ticket
         for position, flight in enumerate(self._flights):
             if not flight.is_revoked:
                 flight.kill_at = flight.kill_at and time.monotonic() + _STOP_GRACE_SECONDS

@@ -23,14 +23,14 @@ class BatchRun:
         self,
         task: LoadedTask,
         order: Order,
-        words: memoryview,
+        shared: cell.Cell,
         send: Callable[[Report], object],
         is_worn_out: Callable[[], bool] | None = None,
         passes_through: type[BaseException] | tuple[()] = (),
     ) -> None:
         self._task = task
         self._order = order
-        self._words = words
+        self._cell = shared
         self._send = send
         self._is_worn_out = is_worn_out
         self._passes_through = passes_through
@@ -42,7 +42,8 @@ class BatchRun:
         self.retiring = False
 
     def run(self) -> None:
-        order, words, results = self._order, self._words, self._results
+        order, words, results = self._order, self._cell.words, self._results
+        self._cell.open_gate()
         with self._task.own_randomness:
             for block in order.blocks or [None]:
                 words[cell.PHASE] = cell.DECODING
@@ -50,7 +51,7 @@ class BatchRun:
                 words[cell.PHASE] = cell.REPORTING
                 with self._reporting:
                     results.pack_and_clear(kind)  # while they are still in the CPU's cache
-                if self.retiring or words[cell.FLOOR] > order.ticket:
+                if self.retiring or self._cell.is_revoked(order.ticket):
                     break
 
     def report(self, *, final: bool) -> None:
@@ -68,40 +69,55 @@ class BatchRun:
 
     def _run_items(self, items: Sequence[Any], broken: dict[int, BaseException]) -> type | None:
         """Gives the task's safe type if every result has it."""
-        task, words, order, results = self._task, self._words, self._order, self._results
+        task, shared, results = self._task, self._cell, self._results
         call = task.call_for(items, broken)
         snapshot, values, scalars = task.scope.snapshot, results.values, SCALARS
-        start, first_ticket = results.next_index, order.ticket
         if broken:
             call = self._raising_for(broken, call)
         is_plain = not (task.seed or task.spec.timeout or self._is_worn_out)
-        prepared = items if is_plain else self._with_preparation(items, start)
-        tickets = range(first_ticket + start - order.start, first_ticket + order.stop - order.start)
-        ticket, floor, last_scalar = cell.TICKET, cell.FLOOR, task.safe_type
-        is_mixed = False
-        words[cell.STARTED_NS] = time.monotonic_ns()
-        words[cell.PHASE] = cell.RUNNING
-        for item, words[ticket] in zip(prepared, tickets, strict=False):
-            if words[floor] > first_ticket:
-                break
-            try:
-                value = call(item)
-                if type(value) is last_scalar:
-                    values.append(value)
-                elif type(value) in scalars:
-                    values.append(value)
-                    last_scalar, is_mixed = type(value), True
-                else:
-                    values.append(snapshot(value))
+        finished = shared.finished if is_plain else bytearray(1)
+        last_scalar, is_mixed = task.safe_type, False
+        for strip, positions in self._strips(items, is_plain):
+            for at in positions:
+                try:
+                    value = call(strip[at])
+                    if type(value) is last_scalar:
+                        values.append(value)
+                    elif type(value) in scalars:
+                        values.append(value)
+                        last_scalar, is_mixed = type(value), True
+                    else:
+                        values.append(snapshot(value))
+                        is_mixed = True
+                except self._passes_through:
+                    raise
+                except BaseException as error:
+                    if at == cell.CLOSED:
+                        return None
+                    if os.getpid() != self._pid:
+                        raise  # in a child that the task forked, which is no worker
+                    results.add_fault(self._describe(error))
                     is_mixed = True
-            except self._passes_through:
-                raise
-            except BaseException as error:
-                if os.getpid() != self._pid:
-                    raise  # in a child that the task forked, which is no worker
-                results.add_fault(self._describe(error))
-                is_mixed = True
+                finished[0] = at
         return None if is_mixed else last_scalar
+
+    def _strips(
+        self, items: Sequence[Any], is_plain: bool
+    ) -> Iterator[tuple[Sequence[Any], Iterable[int]]]:
+        shared, start = self._cell, self._results.next_index
+        ticket = self._order.ticket + start - self._order.start
+        shared.words[cell.STARTED_NS] = time.monotonic_ns()
+        shared.publish(ticket)
+        shared.words[cell.PHASE] = cell.RUNNING
+        if shared.is_revoked(ticket):
+            return
+        for at in range(0, len(items), cell.STRIP):
+            strip = items[at : at + cell.STRIP]
+            if is_plain:
+                shared.publish(ticket + at)
+                yield strip, shared.gate[: len(strip)]
+            else:
+                yield strip, self._with_preparation(len(strip), start + at, ticket + at)
 
     def _raising_for(
         self, broken: dict[int, BaseException], usual: Callable[[Any], Any]
@@ -113,18 +129,25 @@ class BatchRun:
 
         return call
 
-    def _with_preparation(self, items: Iterable[Any], start: int) -> Iterator[Any]:
+    def _with_preparation(self, count: int, start: int, ticket: int) -> Iterator[int]:
         """The per-item work that only some options need, kept out of the common loop."""
-        seed, is_worn_out, words = self._task.seed, self._is_worn_out, self._words
+        seed, is_worn_out, shared = self._task.seed, self._is_worn_out, self._cell
+        words, gate, finished = shared.words, shared.gate, shared.finished
         now, started = time.monotonic_ns, cell.STARTED_NS
-        for index, item in enumerate(items, start):
+        for at in range(count):
             if seed:
-                seed(index)
-            words[started] = now()
-            yield item
+                seed(start + at)
+            words[started] = (
+                now()
+            )  # before the ticket, or the item would get its forerunner's clock
+            if at:
+                finished[0] = at - 1
+            else:
+                shared.publish(ticket)
+            yield gate[at]
             if is_worn_out and is_worn_out():
                 self.retiring = True
-                return
+                yield cell.CLOSED
 
     def _describe(self, error: BaseException) -> ErrorRecord:
         record = self._task.scope.pack_error(error)

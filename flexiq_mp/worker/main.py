@@ -26,10 +26,10 @@ def main(socket: int, page: int, nudges: int, lifeline: int, limits: tuple[int, 
     link = Link(socket, blocking=True)
     # The pool learns of our death from the socket, so a task's child must not keep it open.
     os.register_at_fork(after_in_child=link.close)
-    words = cell.Cell(page).words
-    server = Server(Limits(*limits), words, link.send)
+    shared = cell.Cell(page)
+    server = Server(Limits(*limits), shared, link.send)
     _thread.start_new_thread(_answer_nudges, (nudges, server))
-    words[cell.PHASE] = cell.IDLE
+    shared.words[cell.PHASE] = cell.IDLE
     try:
         _serve(link, server)
     except (EOFError, ConnectionError):

@@ -34,9 +34,9 @@ class _Task:
 
 
 class Server:
-    def __init__(self, limits: Limits, words: memoryview, send: Callable[[Report], object]) -> None:
+    def __init__(self, limits: Limits, shared: cell.Cell, send: Callable[[Report], object]) -> None:
         self.retiring = False
-        self._words = words
+        self._cell = shared
         self._send = send
         self._surroundings = Surroundings(limits.threads)
         self._is_worn_out = (
@@ -86,21 +86,19 @@ class Server:
             task.last_block = order.blocks[-1]
         self._surroundings.note_imports()
         if loaded := self._prepare(task, order):
-            self._batch = batch = BatchRun(
-                loaded, order, self._words, self._send, self._is_worn_out
-            )
+            self._batch = batch = BatchRun(loaded, order, self._cell, self._send, self._is_worn_out)
             batch.run()
             capture.flush()
             batch.report(final=True)
             self._batch, self.retiring = None, batch.retiring
-        self._words[cell.PHASE] = cell.IDLE
+        self._cell.words[cell.PHASE] = cell.IDLE
         self._surroundings.note_imports()
 
     def _prepare(self, task: _Task, order: Order) -> LoadedTask | None:
         """The task, ready to run; or None, after a report that says why not."""
         fatal = None
-        if self._words[cell.FLOOR] <= order.ticket:
-            self._words[cell.PHASE] = cell.LOADING
+        if not self._cell.is_revoked(order.ticket):
+            self._cell.words[cell.PHASE] = cell.LOADING
             job = self._jobs[task.spec.job]
             try:
                 if scope := self._enter(job):
