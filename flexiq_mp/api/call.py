@@ -26,6 +26,8 @@ from flexiq_mp.scheduling.ranges import IndexSet
 from flexiq_mp.status import Failure, RunState
 from flexiq_mp.store import queries
 
+_FIRST_ITEMS, _GROWTH = 2_048, 3
+
 
 class Call:
     """A `lazy` call reads only so far ahead of its consumer, and keeps no delivered result.
@@ -55,7 +57,7 @@ class Call:
             # A list's first items come with the run, which saves a small call one turn.
             feeds: list[Feed] = []
             if isinstance(self.source, SequenceSource):
-                self.source.read(self._room(), feeds.append)
+                self.source.read(min(self._room(), _FIRST_ITEMS), feeds.append)
                 self._window.note_feed(feeds[0])
             self.venue.create(self.launch, recipe, feeds)
 
@@ -75,11 +77,19 @@ class Call:
 
     def pieces(self) -> Iterator[Results | DeadLetter]:
         inbox, source = self.inbox, self.source
-        if self.venue.store.is_durable and isinstance(source, SequenceSource) and not self._lazy:
-            source.drain(self._give_and_wait)  # so that `flexiq-mp resume` has all the items
+        # So that `flexiq-mp resume` has all the items, they are stored early, and before a raise.
+        stores_all = (
+            self.venue.store.is_durable and isinstance(source, SequenceSource) and not self._lazy
+        )
         while True:
             self._collect(wait=False)
             has_next = inbox.has_next()
+            if stores_all and not source.is_exhausted:
+                if has_next and not inbox.failed:
+                    yield inbox.pop()
+                else:
+                    self._give_portion()
+                continue
             room = self._room() if source.is_quick or not has_next else 0
             if room:
                 self._read(room)
@@ -159,11 +169,16 @@ class Call:
         self._window.note_feed(feed)
         self.launch.tell(lambda run: run.feed(feed))
 
-    def _give_and_wait(self, feed: Feed) -> None:
-        self._give(feed)
-        if self.launch.coordinator and self._window.has_large_values:
+    def _give_portion(self) -> None:
+        """Portions grow, and each waits for a turn of the coordinator.
+
+        Pickling holds the GIL. The coordinator would wait 5 ms for it after every system call,
+        and the workers would idle.
+        """
+        if coordinator := self.launch.coordinator:
             with contextlib.suppress(FlexiqError):  # `mail` will tell.
-                self.launch.coordinator.call(int)
+                coordinator.call(int)
+        self.source.read(max(_FIRST_ITEMS, _GROWTH * self.source.position), self._give)
 
     def _collect(self, *, wait: bool) -> None:
         mail = self.launch.mail

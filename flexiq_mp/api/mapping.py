@@ -96,7 +96,7 @@ def stream(
         call.start(ordered=ordered, failures_first=options.raises and not ordered)
         for piece in call.pieces():
             if isinstance(piece, Results):
-                values = iter(piece.values)
+                values = iter(list(piece.values))  # A list's iterator tells how far it has got.
                 try:
                     yield from values
                 finally:

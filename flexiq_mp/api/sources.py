@@ -22,6 +22,7 @@ from flexiq_mp.store.database import Store
 from flexiq_mp.worker.gather import FailureMaker
 
 _MOST_ITEMS = 65_536
+_MOST_LISTED = 262_144
 _MOST_BYTES = 1 << 20
 _HOLD_SECONDS = 0.02  # the longest that an item waits for others to fill its block
 _NOTHING = object()
@@ -98,8 +99,8 @@ class SequenceSource(Source):
 
     def read(self, most: int, give: Callable[[Feed], object]) -> None:
         start, blocks, size = self.position, [], 0
-        values = self.items[start : start + min(most, _MOST_ITEMS)]
-        for block in self._scope.blocks(values, start, snapshots=False):
+        within = range(start, min(len(self.items), start + min(most, _MOST_LISTED)))
+        for block in self._scope.blocks(self.items, 0, snapshots=False, within=within):
             blocks.append(block)
             if (size := size + block.parcel.size) >= _MOST_BYTES:
                 break

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import struct
 from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,8 +14,8 @@ from flexiq_mp.payload.pickler import Large, ValuePickler, pickling_error
 from flexiq_mp.payload.reading import FAILURES, failure
 from flexiq_mp.payload.records import stand_in
 
-MOST_VALUES = 32_768
-_BLOCK_BYTES = LARGE
+MOST_VALUES = 16_384
+_BLOCK_BYTES = LARGE // 2  # so that a block's objects stay in the CPU's cache
 _SLACK = _BLOCK_BYTES // 4  # by which a slice may overrun a block, as its size is a guess
 _GROWTH = 4
 _FEW = 256
@@ -24,10 +23,13 @@ _MOST_SHARED_BUFFERS = 8
 
 
 def compact(values: list[Any], common_type: type | None) -> Sequence[Any]:
-    """Many long integers as an array: pickle takes twice as long over those beyond 32 bits."""
-    if common_type is int and len(values) > _FEW and values[-1].bit_length() > 31:
-        with contextlib.suppress(struct.error):
-            return array("q", struct.pack(f"{len(values)}q", *values))
+    """Many integers as an array, which takes a fraction of pickle's time to write."""
+    if common_type is int and len(values) > _FEW:
+        for code in "ILl":  # The unsigned kinds fill three times as fast.
+            with contextlib.suppress(OverflowError):
+                integers = array(code)
+                integers.fromlist(values)
+                return integers
     return values
 
 
@@ -41,28 +43,29 @@ class Cutter:
         self._has_pickles = has_pickles
         self._sent_buffers: list[object] = []
 
-    def cut(self, values: Sequence[Any], start: int) -> Iterator[Block]:
-        if 0 < len(values) <= _FEW:
+    def cut(self, values: Sequence[Any], origin: int, within: range) -> Iterator[Block]:
+        """`origin` is the index of `values[0]`."""
+        at, stop = within.start, within.stop
+        if 0 < stop - at <= _FEW:
             pickler = ValuePickler(self._catalog)
             pickler.sink.limit = _BLOCK_BYTES
-            if self._append(pickler, values[:]):
-                yield Block(start, start + len(values), start, pickler.sink.parcel())
+            if self._append(pickler, values[at:stop]):
+                yield Block(origin + at, origin + stop, origin + at, pickler.sink.parcel())
                 return
-        at = 0
-        while at < len(values):
+        while at < stop:
             try:
-                count, parcel = self._fill(values, at)
+                count, parcel = self._fill(values, at, min(stop, at + MOST_VALUES))
             except _Unpicklable as first:
                 # Where one fails more may, and each would end a block.
-                vetted = [*first.args, *map(self._vet, values[at + 1 : at + _FEW])]
+                vetted = [*first.args, *map(self._vet, values[at + 1 : min(stop, at + _FEW)])]
             else:
-                yield Block(start + at, start + at + count, start + at, parcel)
+                yield Block(origin + at, origin + at + count, origin + at, parcel)
                 at += count
                 continue
-            yield from self.cut(vetted, start + at)
+            yield from self.cut(vetted, origin + at, range(len(vetted)))
             at += len(vetted)
 
-    def _fill(self, values: Sequence[Any], first: int) -> tuple[int, Parcel]:
+    def _fill(self, values: Sequence[Any], first: int, stop: int) -> tuple[int, Parcel]:
         """One value of any size, then those that fit.
 
         The first value takes no room from the others, and they share its memo. So values that
@@ -71,7 +74,6 @@ class Cutter:
         if type(values[first]) is Large:
             return 1, values[first].parcel
         pickler = ValuePickler(self._catalog)
-        stop = min(len(values), first + MOST_VALUES)
         if type(values) in (range, array):
             pickler.dump(values[first:stop])
             return stop - first, pickler.sink.parcel()

@@ -81,12 +81,10 @@ def _load(
         values: list[Any] = []
         while file.tell() < length:
             part = unpickler.load()
-            if type(part) is range:
+            if type(part) is range or type(part) is array:
                 return part
             if type(part) is tuple:
                 _thaw(part[0], values, broken)
-            elif type(part) is array:
-                return part.tolist()
             else:
                 values += part
         return values

@@ -107,10 +107,16 @@ class Scope:
         """A snapshot that unpacks as broken, with this error."""
         return self._snapshotter.freeze(records.stand_in(self._catalog, error))
 
-    def blocks(self, values: Sequence[Any], start: int, *, snapshots: bool) -> Iterator[Block]:
-        """Cut scalars and snapshots, or else the user's own objects, into blocks."""
+    def blocks(
+        self, values: Sequence[Any], start: int, *, snapshots: bool, within: range | None = None
+    ) -> Iterator[Block]:
+        """Cut scalars and snapshots, or else the user's own objects, into blocks.
+
+        `start` is the index of `values[0]`. `within` picks some positions, and saves a slice.
+        """
+        within = range(len(values)) if within is None else within
         has_pickles = snapshots and self._snapshotter.has_pickles
-        return Cutter(self._catalog, has_pickles).cut(values, start)
+        return Cutter(self._catalog, has_pickles).cut(values, start, within)
 
     def unpack(self, block: Block) -> tuple[Sequence[Any], dict[int, BaseException]]:
         """Fresh values, with None for each that is broken, and the errors of those by index.

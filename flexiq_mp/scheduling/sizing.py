@@ -6,6 +6,7 @@ TARGET_SECONDS = 0.06
 MAX_ITEMS = 131_072
 MAX_BYTES = 2 << 20
 _NOT_WORTH_SHARING_SECONDS = 0.001
+_LEAST_SHARE, _LONGEST_LEAST_SECONDS = 0.01, 0.004
 _FEW = 16
 _LEAST_PATIENCE_SECONDS = 0.015
 
@@ -13,17 +14,20 @@ _LEAST_PATIENCE_SECONDS = 0.015
 class BatchSizer:
     """Sizes one node's batches from what its earlier ones took, in time and in bytes."""
 
-    __slots__ = ("bytes_per_item", "expects_instant", "seconds_per_item")
+    __slots__ = ("_seconds_spent", "bytes_per_item", "expects_instant", "seconds_per_item")
 
     def __init__(self) -> None:
         self.seconds_per_item: float | None = None
         self.bytes_per_item = 1.0
         self.expects_instant = False  # from an earlier call of the same function
+        self._seconds_spent = 0.0
 
     def observe(self, items: int, seconds: float, result_bytes: int) -> None:
+        self._seconds_spent += seconds
         seconds_per_item = max(seconds / items, 1e-9)
-        # Slower items count at once; quicker ones may be luck, and get there in a few batches.
-        self.seconds_per_item = max(seconds_per_item, (self.seconds_per_item or 0) / 4)
+        # Slower items count at once. Quicker ones may be luck, the less so the more there are.
+        least = (self.seconds_per_item or 0) / max(4, items)
+        self.seconds_per_item = max(seconds_per_item, least)
         self.bytes_per_item = max(result_bytes / items, self.bytes_per_item / 4, 1.0)
 
     def forget(self) -> None:
@@ -46,7 +50,9 @@ class BatchSizer:
         """Near the end batches shrink, so that the slots finish together."""
         if self.seconds_per_item is None:
             return _FEW if self.expects_instant else 1
-        least = int(max(_NOT_WORTH_SHARING_SECONDS, round_trip) / self.seconds_per_item)
+        # The longer the node has run, the less its last millisecond is worth a batch.
+        negligible = min(self._seconds_spent * _LEAST_SHARE, _LONGEST_LEAST_SECONDS)
+        least = int(max(_NOT_WORTH_SHARING_SECONDS, negligible, round_trip) / self.seconds_per_item)
         return min(self.full_size(round_trip), max(waiting // (2 * slots), least, 1))
 
     def is_quick(self, round_trip: float) -> bool:

@@ -63,8 +63,9 @@ def test_a_worker_killed_halfway_through_a_report_charges_nothing(size):
         from flexiq_mp.channel.link import Link
 
         def send_all_but_the_end(link):
-            view, blob = link._outgoing.pop()
-            link._outgoing.append((view[: len(view) // 2], blob))
+            chunks, blob = link._outgoing.pop()
+            frame = b"".join(chunks)
+            link._outgoing.append(([frame[: len(frame) // 2]], blob))
             flush(link)
             os.kill(os.getpid(), signal.SIGKILL)
 

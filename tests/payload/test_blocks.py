@@ -28,7 +28,7 @@ def cut(link, values):
 @pytest.mark.parametrize("shape", [list, tuple, lambda values: values])
 def test_blocks_are_consecutive_and_bounded(link, shape, length):
     blocks = cut(link, shape(range(length)))
-    assert len(blocks) == -(-length // 32_768)
+    assert len(blocks) == -(-length // 16_384)
     assert link.unpack(link.worker, blocks) == (list(range(length)), {})
 
 
