@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import operator
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
 import cloudpickle  # noqa: F401  # now, as joblib does with its own, and not in the first call
 
 from flexiq_mp import system, worker
-from flexiq_mp.api.futures import Futures
-from flexiq_mp.api.shared import shared_venue
+from flexiq_mp.api.joblib_call import BATCH_SECONDS, JoblibCall
 from flexiq_mp.errors import MissingExtraError
 from flexiq_mp.scheduling.sizing import BatchSizer
-from flexiq_mp.worker.calls import call_joblib_batch
 
 try:
     import joblib
@@ -23,28 +21,20 @@ try:
 except ModuleNotFoundError as error:
     raise MissingExtraError('the joblib backend needs: pip install "flexiq-mp[joblib]"') from error
 
-# Its batches are then some 0.1 s long. joblib itself cuts the last ones finer.
-_DISPATCH_SECONDS = 0.03
+_MOST_CALLS = 4_096  # in a batch. More would outlive the collector's young generations.
+_PIECE_SECONDS, _MOST_PIECES = 0.01, 32
 _guard = threading.RLock()
-
-
-def _as_call(batch: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    """Many calls of one function without keywords pickle in half the time as a bare list."""
-    calls: list[Any] = getattr(batch, "items", [])
-    if len(calls) > 1:
-        first = calls[0][0]
-        arguments = [args for fn, args, kwargs in calls if fn is first and not kwargs]
-        if len(arguments) == len(calls):
-            batch.items = []
-            return call_joblib_batch, (batch, (first, arguments))
-    return operator.call, (batch,)
+_this_thread = threading.local()
 
 
 class Backend(ParallelBackendBase):  # type: ignore[misc]
-    """Each of joblib's batches is one future on the shared pool."""
+    """Several calls may share one, and joblib does not say which of them has ended."""
 
     supports_retrieve_callback = True
-    _futures: Futures | None = None
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._calls: dict[str, JoblibCall] = {}
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
@@ -56,44 +46,47 @@ class Backend(ParallelBackendBase):  # type: ignore[misc]
 
     def configure(self, n_jobs: int | None = 1, parallel: Any = None, **_: Any) -> int:
         self.parallel = parallel
-        self._sizer = BatchSizer()
+        self._sizer = BatchSizer(BATCH_SECONDS)
         self._n_jobs = self.effective_n_jobs(n_jobs)
         return self._n_jobs
 
     def compute_batch_size(self) -> int:
-        return self._sizer.full_size(_DISPATCH_SECONDS)
+        return min(self._sizer.full_size(0.0), _MOST_CALLS)
 
     def batch_completed(self, batch_size: int, duration: float) -> None:
-        self._sizer.observe(batch_size, duration, 0)
+        self._sizer.observe(batch_size, duration / 2, 0)  # It waited behind another.
 
-    def submit(self, func: Callable[[], Any], callback: Any = None) -> Future[Any]:
-        # Two calls may share one backend, so one may go on after the other has terminated it.
+    def submit(self, func: Any, callback: Any) -> Future[Any]:
         with _guard:
-            futures = self._futures = self._futures or Futures(shared_venue(self._n_jobs))
-            future = futures.submit(*_as_call(func), {})
-        if callback:
-            future.add_done_callback(callback)
+            if (call := self._calls.get(callback.parallel_call_id)) is None:
+                call = JoblibCall(callback.parallel, self._n_jobs)
+                self._calls[callback.parallel_call_id] = call
+        seconds = len(func) * (self._sizer.seconds_per_item or _PIECE_SECONDS)
+        future = call.submit(func, callback, min(int(seconds / _PIECE_SECONDS) + 1, _MOST_PIECES))
+        _this_thread.call_id = callback.parallel_call_id
         return future
+
+    @contextlib.contextmanager
+    def retrieval_context(self) -> Iterator[None]:
+        if call := self._calls.get(vars(_this_thread).pop("call_id", "")):
+            call.wait()
+        yield
 
     def retrieve_result_callback(self, out: Future[Any]) -> Any:
         return out.result()
 
-    def terminate(self) -> None:
-        if futures := self._take_futures():
-            futures.close(cancel=False)
+    def stop_call(self) -> None:
+        for call in self._take_calls(lambda call: call.is_over):
+            call.close()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        if futures := self._take_futures():
-            futures.interrupt()
-        # joblib would run the batches that it had prepared as part of its next call.
-        prepared = getattr(self.parallel, "_ready_batches", None)
-        while prepared and not prepared.empty():
-            prepared.get_nowait()
+        for call in self._take_calls(lambda call: call.is_aborting):
+            call.abort()
 
-    def _take_futures(self) -> Futures | None:
+    def _take_calls(self, is_wanted: Callable[[JoblibCall], bool]) -> list[JoblibCall]:
         with _guard:
-            futures, self._futures = self._futures, None
-        return futures
+            wanted = [key for key, call in list(self._calls.items()) if is_wanted(call)]
+            return [call for key in wanted if (call := self._calls.pop(key, None))]
 
 
 joblib.register_parallel_backend("flexiq_mp", Backend)

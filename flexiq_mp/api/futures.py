@@ -11,21 +11,24 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from queue import Empty
-from typing import Any
+from typing import Any, TypeVar
 
 from flexiq_mp.api.host import Launch
 from flexiq_mp.api.inbox import Inbox, Results
 from flexiq_mp.api.recipe import Recipe
 from flexiq_mp.api.sources import source_of
-from flexiq_mp.api.stream import Stream
+from flexiq_mp.api.stream import CallMaker, Stream
 from flexiq_mp.api.venue import Venue
 from flexiq_mp.coordinator.handle import News
 from flexiq_mp.display import output
 from flexiq_mp.options import TaskOptions
 from flexiq_mp.records import Feed, NodeKind
 from flexiq_mp.scheduling.ranges import IndexSet
+from flexiq_mp.scheduling.sizing import TARGET_SECONDS
 from flexiq_mp.status import RunState
 from flexiq_mp.weakbag import WeakBag
+
+T = TypeVar("T")
 
 _LOOK_EVERY_SECONDS = 0.1
 _LOOKING_SHARE = 0.05
@@ -33,10 +36,11 @@ _unfinished: WeakBag[Stream | Launch] = WeakBag()  # of all executors
 
 
 class Futures:
-    def __init__(self, venue: Venue) -> None:
+    def __init__(self, venue: Venue, batch_seconds: float = TARGET_SECONDS) -> None:
         assert venue.host
         self._host = venue.host
         self._venue = venue
+        self._batch_seconds = batch_seconds
         self._maps: WeakBag[Launch] = WeakBag()
         self._lock = threading.RLock()
         self._stream: Stream | None = None
@@ -48,16 +52,13 @@ class Futures:
     ) -> concurrent.futures.Future[Any]:
         if self._host.is_inline:
             return self._run_now(functools.partial(fn, **kwargs), args)
-        future: concurrent.futures.Future[Any] | None
-        with self._lock:
-            while True:
-                self._host.check()
-                stream = self._stream
-                is_busy = stream and stream.futures and time.monotonic() < self._next_look
-                if stream and is_busy and (future := stream.submit(fn, args, kwargs)):
-                    return future
-                if future := self._submit_after_a_look(fn, args, kwargs):
-                    return future
+        return self._on_a_stream(Stream.submit, fn, args, kwargs)
+
+    def submit_together(
+        self, fn: Callable[..., Any], make_calls: CallMaker
+    ) -> list[concurrent.futures.Future[Any]]:
+        """Calls that are pickled as one, so that what they share travels once."""
+        return self._on_a_stream(Stream.submit_together, fn, make_calls)
 
     def map(
         self, fn: Callable[..., Any], iterables: tuple[Iterable[Any], ...], timeout: float | None
@@ -109,23 +110,32 @@ class Futures:
         for stream in self._streams.members():
             stream.join()
 
-    def _submit_after_a_look(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> concurrent.futures.Future[Any] | None:
+    def _on_a_stream(self, submit: Callable[..., T | None], *what: Any) -> T:
+        with self._lock:
+            while True:
+                self._host.check()
+                stream = self._stream
+                is_busy = stream and stream.futures and time.monotonic() < self._next_look
+                if is_busy and (submitted := submit(stream, *what)):
+                    return submitted
+                if submitted := self._after_a_look(submit, *what):
+                    return submitted
+
+    def _after_a_look(self, submit: Callable[..., T | None], *what: Any) -> T | None:
         began, stream = time.monotonic(), self._stream
         if stream and not stream.is_current():
             stream.close()
             stream = None
         if stream is None:
-            stream = self._stream = Stream(self._venue)
+            stream = self._stream = Stream(self._venue, self._batch_seconds)
             self._streams.add(stream)
             _unfinished.add(stream)
             if self._host.is_closed:  # A shutdown on another thread may have missed it.
                 stream.close()
-        future = stream.submit(fn, args, kwargs)
+        submitted = submit(stream, *what)
         now = time.monotonic()
         self._next_look = now + max(_LOOK_EVERY_SECONDS, (now - began) / _LOOKING_SHARE)
-        return future
+        return submitted
 
     def _run_now(
         self, fn: Callable[..., Any], args: tuple[Any, ...]

@@ -19,9 +19,12 @@ from flexiq_mp.coordinator.latch import Latch
 from flexiq_mp.display import output
 from flexiq_mp.errors import FlexiqError, NotRunError, SerializationError
 from flexiq_mp.options import TaskOptions
+from flexiq_mp.parcels import Block
 from flexiq_mp.records import Feed, NodeKind
 from flexiq_mp.scheduling.ranges import IndexSet, Span
 from flexiq_mp.status import RunState
+
+CallMaker = Callable[[Shipper], Sequence[tuple[Any, ...]]]  # gives each call's arguments
 
 
 class Future(concurrent.futures.Future[Any]):
@@ -45,9 +48,10 @@ class Future(concurrent.futures.Future[Any]):
 
 
 class Stream:
-    def __init__(self, venue: Venue) -> None:
+    def __init__(self, venue: Venue, batch_seconds: float) -> None:
         recipe = Recipe(venue.setting, None).for_map(print, TaskOptions(), NodeKind.CALLS)
         self.launch = launch = venue.launch_for(recipe, held=True)
+        launch.batch_seconds = batch_seconds
         self.shipper = Shipper(launch.scope, launch.context)
         self._venue = venue
         self.futures: dict[int, Future] = {}
@@ -71,22 +75,35 @@ class Stream:
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Future | None:
         """None if this stream takes no more."""
-        future = Future()
         with self._lock:
             if not self.is_open or self.shipper.is_full:
                 return None
             try:
                 item = self.launch.scope.snapshot(self.shipper.item_for(fn, args, kwargs))
             except SerializationError as error:
+                future = Future()
                 future.set_exception(error)
                 return future
             if not self._unsent:  # Later submissions join this one until the thread gets to it.
                 self.launch.mail.put(self.send)
             # The list decides the index, and goes last, so that Ctrl-C leaves the two in step.
-            future._stream, future._index = self, self._sent + len(self._unsent)
-            self.futures[future._index] = future
+            future = self._new_future(self._sent + len(self._unsent))
             self._unsent.append(item)
         return future
+
+    def submit_together(
+        self, fn: Callable[..., Any], make_calls: CallMaker
+    ) -> list[concurrent.futures.Future[Any]] | None:
+        with self._lock:
+            if not self.is_open or self.shipper.is_full:
+                return None
+            self.send()
+            head = self.shipper.item_for(fn, (), {})
+            items = [(*head, *args) for args in make_calls(self.shipper)]
+            blocks = list(self.launch.scope.blocks(items, self._sent, snapshots=False))
+            futures = [self._new_future(index) for index in range(self._sent, blocks[-1].stop)]
+            self._feed(blocks)
+        return [*futures]
 
     def is_current(self) -> bool:
         with self._lock:
@@ -125,10 +142,17 @@ class Stream:
     def send(self) -> None:
         with self._lock:
             if self._unsent:
-                blocks = list(self.launch.scope.blocks(self._unsent, self._sent, snapshots=True))
-                feed = Feed(blocks, False, self.shipper.take_definitions())
-                self._unsent, self._sent = [], blocks[-1].stop
-                self.launch.tell(lambda run: run.feed(feed))
+                self._feed(list(self.launch.scope.blocks(self._unsent, self._sent, snapshots=True)))
+
+    def _new_future(self, index: int) -> Future:
+        future = self.futures[index] = Future()
+        future._stream, future._index = self, index
+        return future
+
+    def _feed(self, blocks: list[Block]) -> None:
+        feed = Feed(blocks, False, self.shipper.take_definitions())
+        self._unsent, self._sent = [], blocks[-1].stop
+        self.launch.tell(lambda run: run.feed(feed))
 
     def _take(self, index: int) -> Future | None:
         if future := self.futures.pop(index, None):

@@ -53,6 +53,7 @@ class ActiveRun:
     def request_for(self, node: Node) -> Request:
         if node not in self.requests:
             self.requests[node] = Request((self, node), node.plan.options, self.partition_key)
+            self.requests[node].sizer.target = self.handle.batch_seconds
         return self.requests[node]
 
     def build(self, tx: Transaction, assignment: Assignment) -> Batch:

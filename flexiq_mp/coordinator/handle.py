@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from flexiq_mp.channel.messages import Context, Wrapped
 from flexiq_mp.coordinator.latch import Latch
 from flexiq_mp.parcels import Block, DeadLetter, ErrorRecord
+from flexiq_mp.scheduling.sizing import TARGET_SECONDS
 from flexiq_mp.store.claims import Claim
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class RunHandle:
         self.context = Context()
         self.revive = False
         self.likeness: int | None = None  # equal for maps that are likely to go at one pace
+        self.batch_seconds = TARGET_SECONDS
         self.live_functions: Mapping[str, Any] = {}
         self.mail: SimpleQueue[Mail] = SimpleQueue()
         self.stop_asked_at = math.inf

@@ -84,6 +84,7 @@ class Catalog:
         self.loading: list[str] = []  # definitions, outermost first
         self.built: set[str] = set()  # definitions that are loaded but for their globals
         self.put_off: list[str] = []
+        self.value_lore: tuple[dict[int, Any], dict[int, object]] | None = None  # `ValuePickler`'s
         self.holds_much = False  # a large captured value, or a cache that may have a model in it
         self.module = ModuleType(MAIN)
         self.namespaces: dict[str, Namespace] = {}

@@ -48,7 +48,7 @@ class Cutter:
         at, stop = within.start, within.stop
         if 0 < stop - at <= _FEW:
             pickler = ValuePickler(self._catalog)
-            pickler.sink.limit = _BLOCK_BYTES
+            pickler.sink.limit = LARGE
             if self._append(pickler, values[at:stop]):
                 yield Block(origin + at, origin + stop, origin + at, pickler.sink.parcel())
                 return

@@ -150,6 +150,15 @@ class Pickler(pickle.Pickler):
 class ValuePickler(Pickler):
     """Pickles items and results. These refer to a script's functions by name too."""
 
+    def __init__(self, catalog: Catalog) -> None:
+        super().__init__(catalog)
+        # Learning these anew for each block would take as long as pickling a few rich objects.
+        self._reducers, self._imported = catalog.value_lore = catalog.value_lore or (
+            self._reducers,
+            self._imported,
+        )
+        self.reset()
+
     def _note(self, obj: Any) -> None:
         if not self.catalog.is_worker and is_user_module(obj.__module__):
             self.catalog.note_user_code(obj)

@@ -14,9 +14,16 @@ _LEAST_PATIENCE_SECONDS = 0.015
 class BatchSizer:
     """Sizes one node's batches from what its earlier ones took, in time and in bytes."""
 
-    __slots__ = ("_seconds_spent", "bytes_per_item", "expects_instant", "seconds_per_item")
+    __slots__ = (
+        "_seconds_spent",
+        "bytes_per_item",
+        "expects_instant",
+        "seconds_per_item",
+        "target",
+    )
 
-    def __init__(self) -> None:
+    def __init__(self, target: float = TARGET_SECONDS) -> None:
+        self.target = target
         self.seconds_per_item: float | None = None
         self.bytes_per_item = 1.0
         self.expects_instant = False  # from an earlier call of the same function
@@ -43,7 +50,7 @@ class BatchSizer:
     def full_size(self, round_trip: float) -> int:
         if self.seconds_per_item is None:
             return 1
-        by_time = target_seconds(round_trip) / self.seconds_per_item
+        by_time = self._target_seconds(round_trip) / self.seconds_per_item
         return max(1, int(min(by_time, MAX_BYTES / self.bytes_per_item, MAX_ITEMS)))
 
     def size(self, waiting: int, slots: int, round_trip: float) -> int:
@@ -58,12 +65,11 @@ class BatchSizer:
     def is_quick(self, round_trip: float) -> bool:
         """Whether a batch will be over so soon that another may wait behind it."""
         seconds = self.seconds_per_item
-        return seconds is not None and seconds <= 1.5 * target_seconds(round_trip)
+        return seconds is not None and seconds <= 1.5 * self._target_seconds(round_trip)
 
     def patience(self, items: int) -> float:
         """The seconds after which a batch hands back what it has not started."""
         return _LEAST_PATIENCE_SECONDS + 2 * items * (self.seconds_per_item or 0)
 
-
-def target_seconds(round_trip: float) -> float:
-    return max(TARGET_SECONDS, 5 * round_trip)
+    def _target_seconds(self, round_trip: float) -> float:
+        return max(self.target, 5 * round_trip)

@@ -54,8 +54,10 @@ def call_with(fn: Callable[..., Any], fixed: dict[Any, Any], /, *args: Any, **kw
     return fn(*positional, **{name: fixed.get(name, value) for name, value in kwargs.items()})
 
 
-def call_joblib_batch(batch: Any, calls: tuple[Callable[..., Any], list[Any]]) -> Any:
-    """Not in `flexiq_mp.joblib`, or each worker would import the whole caller's side."""
-    fn, arguments = calls
-    batch.items = zip(repeat(fn), arguments, repeat({}))
+def call_joblib_batch(batch: Any, fn: Callable[..., Any] | None, calls: list[Any]) -> Any:
+    """Not in `flexiq_mp.joblib`, or each worker would import the whole caller's side.
+
+    `calls` has the arguments for `fn`, or without that, joblib's own triples.
+    """
+    batch.items = calls if fn is None else zip(repeat(fn), calls, repeat({}))
     return batch()

@@ -1,14 +1,17 @@
+import multiprocessing
 import os
 import signal
+import time
 
 import joblib
+import numpy as np
 import pytest
 from joblib import Parallel, delayed
 from sklearn.datasets import make_classification
 from sklearn.metrics import accuracy_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.tree import DecisionTreeClassifier
-from support import note, notes
+from support import note, notes, wait_until
 
 import flexiq_mp.joblib  # noqa: F401
 from flexiq_mp import worker
@@ -71,3 +74,81 @@ def test_a_grid_search_gives_the_serial_scores_though_a_worker_is_killed():
 
     assert scores(2) == scores(1)
     assert notes("killed")
+
+
+def test_one_calls_generator_is_anothers_input():
+    squares = Parallel(return_as="generator")(delayed(pow)(x, 2) for x in range(3000))
+    assert Parallel()(delayed(str)(x) for x in squares) == [str(x * x) for x in range(3000)]
+
+
+def test_an_error_leaves_another_call_on_the_same_backend_alone():
+    others = Parallel(return_as="generator")(delayed(abs)(-x) for x in range(50_000))
+    with pytest.raises(ZeroDivisionError):
+        Parallel()(delayed(divmod)(1, x) for x in range(-5, 5))
+    assert list(others) == list(range(50_000))
+
+
+def test_an_error_does_not_wait_for_an_earlier_call():
+    with pytest.raises(ZeroDivisionError):
+        Parallel()([delayed(time.sleep)(600), delayed(divmod)(1, 0)])
+
+
+def test_an_error_in_the_input_does_not_wait_for_an_earlier_call():
+    def calls():
+        yield delayed(time.sleep)(600)
+        yield from (delayed(abs)(x) for x in range(20))
+        raise KeyError("input")
+
+    with pytest.raises(KeyError):
+        Parallel()(calls())
+
+
+def test_the_timeout_holds():
+    with pytest.raises(multiprocessing.TimeoutError):
+        Parallel(timeout=0.2)(delayed(time.sleep)(600) for _ in range(2))
+
+
+def test_slow_calls_in_one_of_joblibs_batches_are_shared_out():
+    def meet(x):
+        if x < 2:  # Neither ends before the other has started.
+            note("arrived")
+            wait_until(lambda: len(notes("arrived")) == 2)
+        return x
+
+    assert Parallel(batch_size=8)(delayed(meet)(x) for x in range(16)) == list(range(16))
+
+
+class Counted(list):
+    pickled = 0
+
+    def __reduce__(self):
+        Counted.pickled += 1
+        return list, (self[:],)
+
+
+def test_a_large_argument_travels_once_for_each_call_of_parallel():
+    table, before = Counted(range(50_000)), Counted.pickled
+    with Parallel(batch_size=2) as parallel:
+        for step in (1, 2):
+            table[7] = -step
+            looked_up = parallel(delayed(lambda x, of: of[x])(x, of=table) for x in range(40))
+            assert looked_up == table[:40] and Counted.pickled == before + step
+
+
+def test_a_call_that_changes_a_large_argument_leaves_it_whole_for_later_batches():
+    def spoil(array):
+        total = array.sum()
+        array[:] = 0
+        return total
+
+    ones = np.ones(200_000)
+    assert Parallel(batch_size=1)(delayed(spoil)(ones) for _ in range(12)) == [200_000] * 12
+
+
+def test_large_arguments_that_differ_are_not_mixed_up():
+    def calls():
+        for x in range(60):
+            array = np.full(50_000, x)  # Its id is soon free for another.
+            yield from [delayed(np.max)(array)] * 3
+
+    assert Parallel(batch_size=1)(calls()) == [x for x in range(60) for _ in range(3)]

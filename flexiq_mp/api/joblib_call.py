@@ -1,0 +1,118 @@
+"""One call of a `joblib.Parallel`, whose batches go to the pool in pieces.
+
+The pieces are the engine's items, so it balances them, hands them back and retries them.
+"""
+
+from __future__ import annotations
+
+import threading
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from flexiq_mp.api.futures import Futures
+from flexiq_mp.api.shared import shared_venue
+from flexiq_mp.api.shipping import Shipper
+from flexiq_mp.worker.calls import call_joblib_batch
+
+BATCH_SECONDS = 0.3  # Nothing is stored, and joblib takes results only by the batch.
+
+
+class JoblibCall:
+    """Each has a delivery thread of its own, because joblib reads its input on that thread."""
+
+    def __init__(self, parallel: Any, workers: int) -> None:
+        self._parallel = parallel
+        self._id = parallel._call_id
+        self._workers = workers
+        self._futures = Futures(shared_venue(workers), BATCH_SECONDS)
+        self._unanswered: set[object] = set()
+        self._answers: SimpleQueue[None] = SimpleQueue()
+
+    @property
+    def is_over(self) -> bool:
+        return not self._parallel._running or self._parallel._call_id != self._id
+
+    @property
+    def is_aborting(self) -> bool:
+        return bool(self._parallel._aborting)
+
+    def submit(self, batch: Any, callback: Any, piece_count: int) -> Future[Any]:
+        pieces = self._futures.submit_together(
+            call_joblib_batch, partial(_pieces_of, batch, piece_count)
+        )
+        self._unanswered.add(callback)
+        whole = _joined(pieces)
+        whole.add_done_callback(partial(self._answer, callback))
+        return whole
+
+    def wait(self) -> None:
+        """For the last result, or the first error. joblib would look for those every 10 ms."""
+        if not self._parallel.return_generator and self._parallel.timeout is None:
+            while self._unanswered and not self.is_aborting:
+                self._answers.get()
+
+    def close(self) -> None:
+        self._futures.close(cancel=False)
+
+    def abort(self) -> None:
+        self._futures.interrupt()
+        # joblib would run the batches that it had prepared as part of its next call.
+        while not self._parallel._ready_batches.empty():
+            self._parallel._ready_batches.get_nowait()
+
+    def _answer(self, callback: Any, whole: Future[Any]) -> None:
+        try:
+            callback(whole)  # which submits the next batch
+            # joblib cuts its last calls fine, and gives them out one by one. The pool shares them
+            # out just as well, in fewer turns, if it has them all.
+            if (prepared := self._parallel._ready_batches.qsize()) >= 2 * self._workers:
+                for _ in range(prepared):
+                    self._parallel.dispatch_one_batch(iter(()))
+        finally:
+            self._unanswered.discard(callback)
+            if (not self._unanswered or self.is_aborting) and self._answers.empty():
+                self._answers.put(None)
+
+
+def _pieces_of(batch: Any, count: int, shipper: Shipper) -> list[tuple[Any, ...]]:
+    """Arguments for `call_joblib_batch`. The emptied batch still sets up nested calls."""
+    calls, batch.items = batch.items, []
+    fn, args, kwargs = calls[0]
+    if stand_ins := shipper.stand_ins([fn, *args, *kwargs.values()]):
+
+        def sent(value: object) -> object:
+            return stand_ins.get(id(value), value)
+
+        calls = [
+            (sent(fn), [*map(sent, args)], {name: sent(each) for name, each in kwargs.items()})
+            for fn, args, kwargs in calls
+        ]
+    # Many calls of one function without keywords pickle in half the time as a bare list.
+    common = calls[0][0]
+    arguments = [args for fn, args, kwargs in calls if fn is common and not kwargs]
+    common, calls = (common, arguments) if len(arguments) == len(calls) else (None, calls)
+    step = -(-len(calls) // count)
+    return [(batch, common, calls[at : at + step]) for at in range(0, len(calls), step)]
+
+
+def _joined(pieces: list[Future[Any]]) -> Future[Any]:
+    """Done with the last piece, or with the first that fails."""
+    whole: Future[Any] = Future()
+    unfinished = set(pieces)
+    lock = threading.Lock()  # A piece that is done already reports on the submitting thread.
+
+    def note(piece: Future[Any]) -> None:
+        error = piece.exception()
+        with lock:
+            is_end = piece in unfinished and (error is not None or len(unfinished) == 1)
+            unfinished.difference_update(pieces if is_end else [piece])
+        if is_end:
+            results = [each for one in pieces for each in one.result()] if error is None else None
+            pieces.clear()  # Each refers to this function, and would wait for the collector.
+            whole.set_result(results) if error is None else whole.set_exception(error)
+
+    for piece in list(pieces):
+        piece.add_done_callback(note)
+    return whole
