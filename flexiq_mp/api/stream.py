@@ -58,7 +58,8 @@ class Stream:
         self.is_open = True
         self._lock = threading.RLock()
         self._unsent: list[object] = []
-        self._sent = 0
+        self._blocks: list[Block] = []  # cut, and not yet sent
+        self._cut = 0
         self._freeing = Freeing(launch, outcomes=True)
         self._inbox = Inbox(launch, 0, IndexSet(), ordered=False, failures_first=False)
         self._is_done = Latch()
@@ -87,7 +88,7 @@ class Stream:
             if not self._unsent:  # Later submissions join this one until the thread gets to it.
                 self.launch.mail.put(self.send)
             # The list decides the index, and goes last, so that Ctrl-C leaves the two in step.
-            future = self._new_future(self._sent + len(self._unsent))
+            future = self._new_future(self._cut + len(self._unsent))
             self._unsent.append(item)
         return future
 
@@ -97,12 +98,13 @@ class Stream:
         with self._lock:
             if not self.is_open or self.shipper.is_full:
                 return None
-            self.send()
+            self._cut_unsent()
             head = self.shipper.item_for(fn, (), {})
             items = [(*head, *args) for args in make_calls(self.shipper)]
-            blocks = list(self.launch.scope.blocks(items, self._sent, snapshots=False))
-            futures = [self._new_future(index) for index in range(self._sent, blocks[-1].stop)]
-            self._feed(blocks)
+            blocks = list(self.launch.scope.blocks(items, self._cut, snapshots=False))
+            futures = [self._new_future(index) for index in range(self._cut, blocks[-1].stop)]
+            self.launch.mail.put(self.send)
+            self._blocks, self._cut = self._blocks + blocks, blocks[-1].stop
         return [*futures]
 
     def is_current(self) -> bool:
@@ -141,18 +143,21 @@ class Stream:
 
     def send(self) -> None:
         with self._lock:
-            if self._unsent:
-                self._feed(list(self.launch.scope.blocks(self._unsent, self._sent, snapshots=True)))
+            self._cut_unsent()
+            if self._blocks:
+                feed = Feed(self._blocks, False, self.shipper.take_definitions())
+                self._blocks = []
+                self.launch.tell(lambda run: run.feed(feed))
+
+    def _cut_unsent(self) -> None:
+        if self._unsent:
+            blocks = list(self.launch.scope.blocks(self._unsent, self._cut, snapshots=True))
+            self._blocks, self._unsent, self._cut = self._blocks + blocks, [], blocks[-1].stop
 
     def _new_future(self, index: int) -> Future:
         future = self.futures[index] = Future()
         future._stream, future._index = self, index
         return future
-
-    def _feed(self, blocks: list[Block]) -> None:
-        feed = Feed(blocks, False, self.shipper.take_definitions())
-        self._unsent, self._sent = [], blocks[-1].stop
-        self.launch.tell(lambda run: run.feed(feed))
 
     def _take(self, index: int) -> Future | None:
         if future := self.futures.pop(index, None):
