@@ -268,3 +268,18 @@ def test_bad_arguments_are_refused_at_the_call():
         fq.imap([1], square)
     with pytest.raises(fq.OptionError, match="items must be iterable"):
         fq.imap(square, 5)
+
+
+@pytest.mark.parametrize("last", [2**32 - 1, 2**32, 2**64 - 1, -1, -(2**63), 2**64, True, 0.5])
+def test_many_integers_keep_their_values_and_types(last):
+    items = [*range(20_000), last] * 3
+    for results in (fq.map(lambda x: x, items), list(fq.imap(lambda x: x, items))):
+        assert results == items and type(results) is list
+        assert list(map(type, results)) == list(map(type, items))
+
+
+def test_a_long_list_is_stored_whole_though_its_first_item_fails():
+    with pytest.raises(ZeroDivisionError):
+        fq.map(lambda x: x * x // x, list(range(400_000)), store="job.db", run_id="job")
+    with fq.Executor("job.db") as executor:
+        assert executor.run("job").retry(abs).result() == list(range(400_000))

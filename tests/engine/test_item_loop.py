@@ -1,0 +1,63 @@
+"""What a pool can tell from the shared page, at each position in and around a strip."""
+
+import pytest
+
+from flexiq_mp.channel.cell import STRIP, Cell
+from flexiq_mp.channel.messages import Order, TaskSpec
+from flexiq_mp.payload.scope import Scope
+from flexiq_mp.worker.batch import BatchRun
+from flexiq_mp.worker.task import LoadedTask
+
+FIRST_TICKET, COUNT = 70_001, 2 * STRIP + 90
+each_loop = pytest.mark.parametrize("timeout", [None, 60], ids=["plain", "with a clock"])
+
+
+def run_batch(cell, fn, timeout):
+    scope, reports = Scope.caller(), []
+    task = LoadedTask(TaskSpec(1, 1, "fn", "map", scope.dump(abs), timeout=timeout), scope, fn)
+    blocks = [
+        *scope.blocks(list(range(COUNT - 50)), 0, snapshots=False),
+        *scope.blocks(range(COUNT - 50, COUNT), COUNT - 50, snapshots=False),
+    ]
+    batch = BatchRun(task, Order(1, FIRST_TICKET, 0, COUNT, blocks, ()), cell, reports.append)
+    batch.run()
+    batch.report(final=True)
+    (report,) = reports
+    return report, [value for block in report.results for value in scope.unpack(block)[0]]
+
+
+@each_loop
+def test_the_ticket_names_the_running_item_also_after_a_failure(timeout):
+    def ticket_now(index):
+        if index % 127 == 0:
+            raise IndexError(index)
+        return cell.ticket - FIRST_TICKET
+
+    cell = Cell()
+    report, tickets = run_batch(cell, ticket_now, timeout)
+    assert tickets == [index for index in range(COUNT) if index % 127]
+    assert [fault.at for fault in report.faults] == list(range(0, COUNT, 127))
+
+
+@each_loop
+@pytest.mark.parametrize("last", [0, STRIP - 2, STRIP - 1, STRIP, COUNT - 51, COUNT - 1])
+def test_no_item_starts_after_the_gate_has_closed(timeout, last):
+    def close_at_last(index):
+        started.append(index)
+        if index == last:
+            cell.revoke(FIRST_TICKET + COUNT)
+        return index
+
+    cell, started = Cell(), []
+    report, results = run_batch(cell, close_at_last, timeout)
+    assert started == results == list(range(last + 1))
+    assert (report.reached, report.faults) == (last + 1, [])
+
+
+@each_loop
+def test_opening_the_gate_admits_only_a_later_order(timeout):
+    cell = Cell()
+    cell.revoke(FIRST_TICKET + 1)
+    assert run_batch(cell, abs, timeout)[1] == []
+    cell.revoke(FIRST_TICKET)
+    assert run_batch(cell, abs, timeout)[1] == list(range(COUNT))
