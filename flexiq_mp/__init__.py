@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from flexiq_mp.api.run import Run as Run
     from flexiq_mp.errors import *  # noqa: F403
     from flexiq_mp.options import Throttle as Throttle
+    from flexiq_mp.references import result_of as result_of
     from flexiq_mp.status import Failure as Failure
     from flexiq_mp.status import NodeState as NodeState
     from flexiq_mp.status import NodeStatus as NodeStatus
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from flexiq_mp.status import Stats as Stats
     from flexiq_mp.tabular.writing import CsvReport as CsvReport
     from flexiq_mp.workflow import Workflow as Workflow
-    from flexiq_mp.workflow import result_of as result_of
 
 __version__ = "0.1.0"
 
@@ -36,9 +36,10 @@ _NAMES_BY_MODULE = {
     " PoolError RequestRejectedError RunBusyError RunMismatchError SerializationError StoreError"
     " TaskTimeoutError UnknownRunError WorkerCrashedError WorkerStartError WorkflowError",
     "options": "Throttle",
+    "references": "result_of",
     "status": "Failure NodeState NodeStatus ParentStats RunState RunStatus Stats",
     "tabular.writing": "CsvReport",
-    "workflow": "Workflow result_of",
+    "workflow": "Workflow",
 }
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 

@@ -11,7 +11,7 @@ T = TypeVar("T")
 HOMES = {
     "rebuild": "flexiq_mp.payload.recipes",
     "refill": "flexiq_mp.payload.recipes",
-    "result_of": "flexiq_mp.workflow",
+    "result_of": "flexiq_mp.references",
 }
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, Unpack
 
 from flexiq_mp.errors import OptionError, WorkflowError
@@ -16,41 +15,11 @@ from flexiq_mp.options import (
     check_optional_integer,
 )
 from flexiq_mp.records import NodeKind, NodePlan
+from flexiq_mp.references import ResultOf, replace_references
 from flexiq_mp.status import ShownAsHtml
-from flexiq_mp.stored import stored_name
 
 _CONDITIONS = ("on_success", "on_failure", "always")
 _MERMAID_SHAPES = {NodeKind.FAN_OUT: '[["{}"]]', NodeKind.FAN_IN: '(["{}"])'}
-
-
-@dataclass(frozen=True)
-class ResultOf:
-    name: str
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return result_of, (self.name,)
-
-
-@stored_name
-def result_of(name: str) -> Any:
-    """Among a step's arguments, stands for the result of the step `name`."""
-    return ResultOf(name)
-
-
-def replace_references(value: Any, lookup: Callable[[str], Any]) -> Any:
-    """`value` with each `result_of` looked up, also inside lists, tuples and dicts."""
-    kind = type(value)
-    if kind is ResultOf:
-        return lookup(value.name)
-    if kind not in (list, tuple, dict):
-        return value
-    members = list(value.values()) if kind is dict else value
-    if {ResultOf, list, tuple, dict}.isdisjoint(map(type, members)):
-        return value
-    replaced = [replace_references(member, lookup) for member in members]
-    if all(new is old for new, old in zip(replaced, members, strict=True)):
-        return value
-    return dict(zip(value, replaced, strict=True)) if kind is dict else kind(replaced)
 
 
 class Step(NamedTuple):

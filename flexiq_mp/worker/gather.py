@@ -7,12 +7,14 @@ import traceback
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flexiq_mp.errors import SerializationError
 from flexiq_mp.parcels import Block, DeadLetter, Outcomes, Parcel
 from flexiq_mp.payload.scope import Scope
-from flexiq_mp.status import Failure
+
+if TYPE_CHECKING:
+    from flexiq_mp.status import Failure
 
 Unpacked = tuple[Sequence[Any], dict[int, BaseException]]
 
@@ -62,6 +64,8 @@ class FailureMaker:
         return self.with_item(letter, self._items[at - self._start])
 
     def with_item(self, letter: DeadLetter, item: Any) -> Failure:
+        from flexiq_mp.status import Failure  # Most workers never need it, and it takes 10 ms.
+
         at, error, attempts = letter
         exception = self._scope.load_error(error)
         text = error.traceback or "".join(traceback.format_exception_only(exception))

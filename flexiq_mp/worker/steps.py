@@ -11,8 +11,8 @@ from flexiq_mp.channel.messages import TaskSpec
 from flexiq_mp.errors import WorkflowError
 from flexiq_mp.parcels import Block, Outcomes
 from flexiq_mp.payload.scope import Scope
+from flexiq_mp.references import replace_references
 from flexiq_mp.worker.gather import gather
-from flexiq_mp.workflow import replace_references
 
 
 def call_step(
