@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import cloudpickle  # noqa: F401  # now, as joblib does with its own, and not in the first call
 
@@ -35,6 +36,7 @@ class Backend(ParallelBackendBase):  # type: ignore[misc]
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._calls: dict[str, JoblibCall] = {}
+        self._aborted: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
@@ -47,8 +49,17 @@ class Backend(ParallelBackendBase):  # type: ignore[misc]
     def configure(self, n_jobs: int | None = 1, parallel: Any = None, **_: Any) -> int:
         self.parallel = parallel
         self._sizer = BatchSizer(BATCH_SECONDS)
-        self._n_jobs = self.effective_n_jobs(n_jobs)
-        return self._n_jobs
+        return self.effective_n_jobs(n_jobs)
+
+    def start_call(self) -> None:
+        _this_thread.call_id = None  # A call without input must not wait for one that it feeds.
+        with _guard:
+            for parallel, call_id in list(self._aborted.items()):
+                if parallel._call_id != call_id:
+                    del self._aborted[parallel]
+                    # joblib would run the batches that it had prepared as part of this call.
+                    while not parallel._ready_batches.empty():
+                        parallel._ready_batches.get_nowait()
 
     def compute_batch_size(self) -> int:
         return min(self._sizer.full_size(0.0), _MOST_CALLS)
@@ -59,7 +70,7 @@ class Backend(ParallelBackendBase):  # type: ignore[misc]
     def submit(self, func: Any, callback: Any) -> Future[Any]:
         with _guard:
             if (call := self._calls.get(callback.parallel_call_id)) is None:
-                call = JoblibCall(callback.parallel, self._n_jobs)
+                call = JoblibCall(callback.parallel)
                 self._calls[callback.parallel_call_id] = call
         seconds = len(func) * (self._sizer.seconds_per_item or _PIECE_SECONDS)
         future = call.submit(func, callback, min(int(seconds / _PIECE_SECONDS) + 1, _MOST_PIECES))
@@ -68,7 +79,7 @@ class Backend(ParallelBackendBase):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def retrieval_context(self) -> Iterator[None]:
-        if call := self._calls.get(vars(_this_thread).pop("call_id", "")):
+        if call := self._calls.get(vars(_this_thread).pop("call_id", None) or ""):
             call.wait()
         yield
 
@@ -81,6 +92,8 @@ class Backend(ParallelBackendBase):  # type: ignore[misc]
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
         for call in self._take_calls(lambda call: call.is_aborting):
+            with _guard:
+                self._aborted[call.parallel] = call.id
             call.abort()
 
     def _take_calls(self, is_wanted: Callable[[JoblibCall], bool]) -> list[JoblibCall]:

@@ -52,6 +52,14 @@ def spin(loops):
     return total
 
 
+def burn(seconds):
+    """As long in any process. `spin` takes a tenth more or less, depending on the heap's layout."""
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        spin(500)
+    return seconds
+
+
 def nap(x):
     time.sleep(0.01)
     return x
@@ -115,6 +123,10 @@ def dataclasses(tool: str, size: int, **settings: Any) -> Figures:
 def even_work(tool: str, size: int, item_seconds: float, **settings: Any) -> Figures:
     loops = loops_for(item_seconds)
     return race(tool, spin, lambda: [loops + x % 7 for x in range(size)], **settings)
+
+
+def clocked_work(tool: str, size: int, item_seconds: float, **settings: Any) -> Figures:
+    return race(tool, burn, lambda: [item_seconds] * size, **settings)
 
 
 def heavy_tail(tool: str, size: int, **settings: Any) -> Figures:

@@ -167,11 +167,15 @@ def joblib_backend(backend: str) -> AbstractContextManager[object]:
 
 
 @tool("joblib")
-def joblib(chunk: int | None = None, backend: str = "loky", **options: Any) -> Iterator[Run]:
+def joblib(
+    chunk: int | None = None, backend: str = "loky", wraps_each: bool = False, **options: Any
+) -> Iterator[Run]:
     from joblib import Parallel, delayed
 
     def using(parallel: Any) -> Run:
         def run(fn: Task, items: Iterable[Any]) -> list[Any]:
+            if wraps_each:  # as joblib's manual writes it
+                return parallel(delayed(fn)(item) for item in items)
             return parallel(map(delayed(fn), items))
 
         return run

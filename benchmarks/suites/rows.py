@@ -220,7 +220,18 @@ CASES = [
     ),
     backend("joblib-trivial", "100,000 trivial items", "maps.squares", 100_000),
     backend("joblib-10ms", "150 items of 10 ms", "maps.even_work", 150, item_seconds=0.01),
+    backend(
+        "joblib-clocked",
+        "150 items that each use 10 ms by the CPU clock",
+        "maps.clocked_work",
+        150,
+        item_seconds=0.01,
+    ),
+    backend("joblib-tail", "20,000 instant items, then 24 of 0.1 s", "maps.heavy_tail", 20_000),
     backend("joblib-grid", "GridSearchCV, 60 fits of an SVC", "grid_search.grid_search", 12),
+    backend(
+        "joblib-large", "GridSearchCV, 30 fits on 40 MB", "grid_search.grid_search", 6, large=True
+    ),
     csv_shape("csv-wide", "10,000 rows of 200 columns", 10_000, columns=200, chunk=100),
     csv_shape("csv-cells", "40 rows with a 1 MB cell", 40, note_bytes=1_000_000, chunk=1),
     csv_shape("csv-gz", "150,000 rows, .gz in and out", 150_000, suffix=".csv.gz"),

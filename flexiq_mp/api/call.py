@@ -81,6 +81,10 @@ class Call:
         stores_all = (
             self.venue.store.is_durable and isinstance(source, SequenceSource) and not self._lazy
         )
+        if stores_all and self.venue.setting.is_inline:  # There, collecting runs items.
+            while not source.is_exhausted:
+                self._give_portion()
+            self._await_turn()
         while True:
             self._collect(wait=False)
             has_next = inbox.has_next()
@@ -175,10 +179,13 @@ class Call:
         Pickling holds the GIL. The coordinator would wait 5 ms for it after every system call,
         and the workers would idle.
         """
+        self._await_turn()
+        self.source.read(max(_FIRST_ITEMS, _GROWTH * self.source.position), self._give)
+
+    def _await_turn(self) -> None:
         if coordinator := self.launch.coordinator:
             with contextlib.suppress(FlexiqError):  # `mail` will tell.
                 coordinator.call(int)
-        self.source.read(max(_FIRST_ITEMS, _GROWTH * self.source.position), self._give)
 
     def _collect(self, *, wait: bool) -> None:
         mail = self.launch.mail

@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from queue import Empty
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ from flexiq_mp.api.host import Launch
 from flexiq_mp.api.inbox import Inbox, Results
 from flexiq_mp.api.recipe import Recipe
 from flexiq_mp.api.sources import source_of
-from flexiq_mp.api.stream import CallMaker, Stream
+from flexiq_mp.api.stream import Stream
 from flexiq_mp.api.venue import Venue
 from flexiq_mp.coordinator.handle import News
 from flexiq_mp.display import output
@@ -55,10 +55,10 @@ class Futures:
         return self._on_a_stream(Stream.submit, fn, args, kwargs)
 
     def submit_together(
-        self, fn: Callable[..., Any], make_calls: CallMaker
+        self, fn: Callable[..., Any], calls: Sequence[tuple[Any, ...]]
     ) -> list[concurrent.futures.Future[Any]]:
         """Calls that are pickled as one, so that what they share travels once."""
-        return self._on_a_stream(Stream.submit_together, fn, make_calls)
+        return self._on_a_stream(Stream.submit_together, fn, calls)
 
     def map(
         self, fn: Callable[..., Any], iterables: tuple[Iterable[Any], ...], timeout: float | None

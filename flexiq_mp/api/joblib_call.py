@@ -13,7 +13,6 @@ from typing import Any
 
 from flexiq_mp.api.futures import Futures
 from flexiq_mp.api.shared import shared_venue
-from flexiq_mp.api.shipping import Shipper
 from flexiq_mp.worker.calls import call_joblib_batch
 
 BATCH_SECONDS = 0.3  # Nothing is stored, and joblib takes results only by the batch.
@@ -22,34 +21,37 @@ BATCH_SECONDS = 0.3  # Nothing is stored, and joblib takes results only by the b
 class JoblibCall:
     """Each has a delivery thread of its own, because joblib reads its input on that thread."""
 
-    def __init__(self, parallel: Any, workers: int) -> None:
-        self._parallel = parallel
-        self._id = parallel._call_id
-        self._workers = workers
-        self._futures = Futures(shared_venue(workers), BATCH_SECONDS)
+    def __init__(self, parallel: Any) -> None:
+        self.parallel = parallel
+        self.id = parallel._call_id
+        self._workers = parallel._cached_effective_n_jobs
+        self._is_aborted = False
+        self._futures = Futures(shared_venue(self._workers), BATCH_SECONDS)
         self._unanswered: set[object] = set()
         self._answers: SimpleQueue[None] = SimpleQueue()
 
     @property
     def is_over(self) -> bool:
-        return not self._parallel._running or self._parallel._call_id != self._id
+        return not self.parallel._running or self.parallel._call_id != self.id
 
     @property
     def is_aborting(self) -> bool:
-        return bool(self._parallel._aborting)
+        return bool(self.parallel._aborting)
 
     def submit(self, batch: Any, callback: Any, piece_count: int) -> Future[Any]:
-        pieces = self._futures.submit_together(
-            call_joblib_batch, partial(_pieces_of, batch, piece_count)
-        )
+        try:
+            pieces = _pieces_of(batch, piece_count)
+            whole = _joined(self._futures.submit_together(call_joblib_batch, pieces))
+        except Exception as error:  # On the delivery thread, nobody would hear of it.
+            whole = Future()
+            whole.set_exception(error)
         self._unanswered.add(callback)
-        whole = _joined(pieces)
         whole.add_done_callback(partial(self._answer, callback))
         return whole
 
     def wait(self) -> None:
         """For the last result, or the first error. joblib would look for those every 10 ms."""
-        if not self._parallel.return_generator and self._parallel.timeout is None:
+        if not self.parallel.return_generator and self.parallel.timeout is None:
             while self._unanswered and not self.is_aborting:
                 self._answers.get()
 
@@ -57,38 +59,30 @@ class JoblibCall:
         self._futures.close(cancel=False)
 
     def abort(self) -> None:
+        self._is_aborted = True
         self._futures.interrupt()
-        # joblib would run the batches that it had prepared as part of its next call.
-        while not self._parallel._ready_batches.empty():
-            self._parallel._ready_batches.get_nowait()
 
     def _answer(self, callback: Any, whole: Future[Any]) -> None:
+        parallel = self.parallel
         try:
-            callback(whole)  # which submits the next batch
-            # joblib cuts its last calls fine, and gives them out one by one. The pool shares them
-            # out just as well, in fewer turns, if it has them all.
-            if (prepared := self._parallel._ready_batches.qsize()) >= 2 * self._workers:
-                for _ in range(prepared):
-                    self._parallel.dispatch_one_batch(iter(()))
+            with parallel._lock:
+                if self._is_aborted:  # joblib forgets that as soon as its next call begins.
+                    return
+                callback(whole)  # which submits the next batch
+                # joblib cuts its last calls fine, and gives them out one by one. The pool shares
+                # them out just as well, in fewer turns, if it has them all.
+                if (prepared := parallel._ready_batches.qsize()) >= 2 * self._workers:
+                    for _ in range(prepared):
+                        parallel.dispatch_one_batch(iter(()))
         finally:
             self._unanswered.discard(callback)
             if (not self._unanswered or self.is_aborting) and self._answers.empty():
                 self._answers.put(None)
 
 
-def _pieces_of(batch: Any, count: int, shipper: Shipper) -> list[tuple[Any, ...]]:
+def _pieces_of(batch: Any, count: int) -> list[tuple[Any, ...]]:
     """Arguments for `call_joblib_batch`. The emptied batch still sets up nested calls."""
     calls, batch.items = batch.items, []
-    fn, args, kwargs = calls[0]
-    if stand_ins := shipper.stand_ins([fn, *args, *kwargs.values()]):
-
-        def sent(value: object) -> object:
-            return stand_ins.get(id(value), value)
-
-        calls = [
-            (sent(fn), [*map(sent, args)], {name: sent(each) for name, each in kwargs.items()})
-            for fn, args, kwargs in calls
-        ]
     # Many calls of one function without keywords pickle in half the time as a bare list.
     common = calls[0][0]
     arguments = [args for fn, args, kwargs in calls if fn is common and not kwargs]

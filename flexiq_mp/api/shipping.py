@@ -6,7 +6,7 @@ A rebound global or closure variable is seen at the next `submit`. What is costl
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from operator import is_
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -18,14 +18,12 @@ from flexiq_mp.parcels import Parcel
 from flexiq_mp.payload.functions import closure_of, globals_read
 from flexiq_mp.payload.origins import user_modules
 from flexiq_mp.payload.pickler import is_importable
-from flexiq_mp.payload.reading import copy_of
 from flexiq_mp.payload.scope import Scope
 from flexiq_mp.worker.calls import call_with
 
 _LARGEST_INLINE = 32 << 10
 _MOST_LARGE = 8
 _MOST_KNOWN = 64
-_MOST_SHARED = 16
 
 
 class _Bindings:
@@ -67,9 +65,6 @@ class Shipper:
         self._large: dict[str, Parcel] = {}
         self._unsent: dict[str, Parcel] = {}
         self._sent: dict[str, Parcel] = {}
-        self._arguments: dict[int, object] = {}
-        self._looked_at: set[int] = set()
-        self._stand_ins: dict[int, tuple[object, object]] = {}  # The value keeps its id taken.
         self._modules: dict[ModuleType, object] = {}
         self._note_modules()
 
@@ -102,24 +97,6 @@ class Shipper:
                 self.forget()
             self._known[fn] = shipped, _Bindings(fn)
         return shipped
-
-    def stand_ins(self, arguments: Sequence[object]) -> dict[int, object]:
-        """By id, what to send in the place of large objects that are arguments again and again.
-
-        Each travels once, as it is now. Those of the first call are taken to be such objects.
-        """
-        earlier, self._arguments = self._arguments, {id(each): each for each in arguments}
-        self._looked_at &= self._arguments.keys()
-        for key, value in self._arguments.items():
-            is_new = key not in self._looked_at and key not in self._stand_ins
-            if is_new and (key in earlier or not earlier) and len(self._stand_ins) < _MOST_SHARED:
-                self._looked_at.add(key)
-                (block,) = self._scope.blocks([value], 0, snapshots=False)
-                if block.parcel.size > _LARGEST_INLINE:
-                    name = f"argument {len(self._stand_ins)}"
-                    self._unsent[name] = block.parcel
-                    self._stand_ins[key] = value, copy_of(name)
-        return {key: stand_in for key, (_, stand_in) in self._stand_ins.items()}
 
     def forget(self) -> None:
         self._known = {}

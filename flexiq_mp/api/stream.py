@@ -24,8 +24,6 @@ from flexiq_mp.records import Feed, NodeKind
 from flexiq_mp.scheduling.ranges import IndexSet, Span
 from flexiq_mp.status import RunState
 
-CallMaker = Callable[[Shipper], Sequence[tuple[Any, ...]]]  # gives each call's arguments
-
 
 class Future(concurrent.futures.Future[Any]):
     """Only the coordinator knows whether an item has started, so it is asked."""
@@ -93,15 +91,15 @@ class Stream:
         return future
 
     def submit_together(
-        self, fn: Callable[..., Any], make_calls: CallMaker
+        self, fn: Callable[..., Any], calls: Sequence[tuple[Any, ...]]
     ) -> list[concurrent.futures.Future[Any]] | None:
         with self._lock:
             if not self.is_open or self.shipper.is_full:
                 return None
             self._cut_unsent()
             head = self.shipper.item_for(fn, (), {})
-            items = [(*head, *args) for args in make_calls(self.shipper)]
-            blocks = list(self.launch.scope.blocks(items, self._cut, snapshots=False))
+            items = [(*head, *args) for args in calls]
+            blocks = self.launch.scope.blocks_sharing_arrays(items, self._cut)
             futures = [self._new_future(index) for index in range(self._cut, blocks[-1].stop)]
             self.launch.mail.put(self.send)
             self._blocks, self._cut = self._blocks + blocks, blocks[-1].stop

@@ -19,6 +19,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from flexiq_mp.errors import SerializationError
 from flexiq_mp.parcels import Parcel
+from flexiq_mp.payload.shared_arrays import SharedArrays
 
 Stored = Callable[[str], Parcel | None]
 Namespace = dict[str, Any]
@@ -84,6 +85,7 @@ class Catalog:
         self.loading: list[str] = []  # definitions, outermost first
         self.built: set[str] = set()  # definitions that are loaded but for their globals
         self.put_off: list[str] = []
+        self.shared_arrays: SharedArrays | None = None
         self.value_lore: tuple[dict[int, Any], dict[int, object]] | None = None  # `ValuePickler`'s
         self.holds_much = False  # a large captured value, or a cache that may have a model in it
         self.module = ModuleType(MAIN)

@@ -159,6 +159,24 @@ class ValuePickler(Pickler):
         )
         self.reset()
 
+    def _choose_reducer(self, kind: type) -> Any:
+        is_array = (kind.__module__, kind.__name__) == ("numpy", "ndarray")
+        if is_array and self.catalog.shared_arrays:
+            return ValuePickler._reduce_array
+        return super()._choose_reducer(kind)
+
+    def _reduce_array(self, array: Any) -> Any:
+        catalog = self.catalog
+        assert catalog.shared_arrays
+        with catalog.lock:
+            name = catalog.shared_arrays.name_of(array, self._dump_apart, catalog.pending)
+        return (rebuild, ("copy", name)) if name else standard.reduce_array(array)
+
+    def _dump_apart(self, value: object) -> Parcel:
+        pickler = Pickler(self.catalog)
+        pickler.dump([value])
+        return pickler.sink.parcel()
+
     def _note(self, obj: Any) -> None:
         if not self.catalog.is_worker and is_user_module(obj.__module__):
             self.catalog.note_user_code(obj)

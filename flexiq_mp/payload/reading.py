@@ -12,7 +12,7 @@ from flexiq_mp.errors import SerializationError
 from flexiq_mp.parcels import Parcel
 from flexiq_mp.payload.catalog import Catalog
 from flexiq_mp.payload.layout import LARGE, open_parcel
-from flexiq_mp.payload.recipes import Call, reader, recipe
+from flexiq_mp.payload.recipes import reader, recipe
 
 FAILURES = (Exception, SystemExit)  # what users' pickling code may raise, short of an interrupt
 _WORTH_PAUSING_GC = 16 << 10
@@ -47,13 +47,9 @@ def read(catalog: Catalog, parcel: Parcel) -> Sequence[Any]:
     return _load(catalog, open_parcel(parcel), pickle.Unpickler, None)
 
 
-def copy_of(definition: str) -> Call:
-    """Unpickles as a fresh copy of the value that has this name."""
-    return Call("copy", definition)
-
-
 @recipe("copy")
 def _read_copy(catalog: Catalog, name: str) -> Any:
+    """Each block gets a copy of its own, which costs a mapping."""
     return _load(catalog, open_parcel(catalog.definition(name)), pickle.Unpickler, None)[0]
 
 

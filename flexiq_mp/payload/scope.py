@@ -14,6 +14,7 @@ from flexiq_mp.payload.catalog import Catalog, Stored, live
 from flexiq_mp.payload.cutting import Cutter
 from flexiq_mp.payload.pickler import Pickler, define
 from flexiq_mp.payload.reading import FAILURES, failure, read, read_each
+from flexiq_mp.payload.shared_arrays import SharedArrays
 from flexiq_mp.payload.snapshots import SCALARS, Snapshotter
 from flexiq_mp.payload.tracebacks import Formatter
 
@@ -117,6 +118,13 @@ class Scope:
         within = range(len(values)) if within is None else within
         has_pickles = snapshots and self._snapshotter.has_pickles
         return Cutter(self._catalog, has_pickles).cut(values, start, within)
+
+    def blocks_sharing_arrays(self, values: Sequence[Any], start: int) -> list[Block]:
+        """The user's own objects. See `shared_arrays`."""
+        shared = self._catalog.shared_arrays = self._catalog.shared_arrays or SharedArrays()
+        blocks = list(self.blocks(values, start, snapshots=False))
+        shared.round += 1
+        return blocks
 
     def unpack(self, block: Block) -> tuple[Sequence[Any], dict[int, BaseException]]:
         """Fresh values, with None for each that is broken, and the errors of those by index.

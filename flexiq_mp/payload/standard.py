@@ -92,7 +92,7 @@ def reducer_for(kind: type) -> Reducer | None:
     if is_marker or f"{module}.{name}" in _PROCESS_STATE:
         return functools.partial(reduce_as_global, module)
     if (module, name) == ("numpy", "ndarray"):
-        return _reduce_array
+        return reduce_array
     if issubclass(kind, io.TextIOBase):
         return _reduce_stream
     return _BY_TYPE.get(kind)
@@ -105,7 +105,7 @@ def is_small_plain_array(array: Any) -> bool:
     return bool(is_plain and array.flags.writeable and 0 < array.nbytes <= _SMALL_ARRAY_BYTES)
 
 
-def _reduce_array(array: Any) -> Any:
+def reduce_array(array: Any) -> Any:
     """NumPy's own reduction takes several microseconds, which for a small array is most of it."""
     if array.flags.c_contiguous and is_small_plain_array(array):
         return type(array), (array.shape, array.dtype.char, bytearray(array.data))

@@ -102,15 +102,15 @@ class Store:
                 except (sqlite3.Error, OSError) as error:
                     if getattr(error, "errno", 0) is None:
                         raise  # not the system's, but from a signal handler of the caller's
-                    if self._open:
-                        self._remove_blobs(self._open.added_blobs)
+                    while self._open and self._open.shelved:
+                        self._shelf.take_back(*self._open.shelved.pop())
                     if getattr(error, "sqlite_errorcode", 0) & 0xFF not in _BUSY_CODES or give_up():
                         raise self._explain(error) from None
             time.sleep(0.002)
 
     def _attempt(self, begin: str, work: Callable[[Transaction], T]) -> T:
         tx = self._open or self._connect()
-        tx.added_blobs.clear()
+        tx.shelved.clear()
         tx.dropped_blobs.clear()
         checkpointer = self._checkpoints() if begin == _BEGIN_WRITE else None
         tx.written = committed = 0
@@ -123,11 +123,12 @@ class Store:
                 result = work(tx)
                 self._shelf.sync()
             committed = tx.written
-            tx.added_blobs.clear()
+            tx.shelved.clear()
         finally:
             if checkpointer:
                 checkpointer.after_write(tx.connection, committed)
-        self._remove_blobs(tx.dropped_blobs)
+        while tx.dropped_blobs:
+            self._shelf.remove(tx.dropped_blobs.pop())
         return result
 
     def _checkpoints(self) -> Checkpointer | None:
@@ -150,10 +151,6 @@ class Store:
             connection.close()
             raise
         return self._open
-
-    def _remove_blobs(self, names: list[str]) -> None:
-        while names:
-            self._shelf.remove(names.pop())
 
     def _explain(self, error: Exception) -> StoreError:
         where = f"the store {self.path}" if self.path else "the temporary store"

@@ -65,6 +65,9 @@ class LooseShelf:
     def sync(self) -> None:
         """Nothing outlives the process."""
 
+    def take_back(self, name: str, offset: int) -> None:
+        self.remove(name)
+
     def remove(self, name: str) -> None:
         self._blobs.pop(name, None)
         self._room += len(self._blocks.pop(name, b""))
@@ -107,9 +110,8 @@ class FileShelf:
         try:
             with open(path, "ab", opener=_open_privately) as file:
                 file.writelines(contents)
-        except OSError:  # On a full disk, the half that was written would take the last room.
-            with contextlib.suppress(OSError):
-                os.truncate(path, end) if end else os.unlink(path)
+        except OSError:
+            self.take_back(name, end)
             raise
         sizes = [*map(len, contents)]
         return [*map(Place, repeat(name), accumulate(sizes, initial=end), sizes)]
@@ -131,6 +133,11 @@ class FileShelf:
                 finally:
                     os.close(descriptor)
         self._unsynced.clear()
+
+    def take_back(self, name: str, offset: int) -> None:
+        """Undo a write that no commit names. On a full disk, it would keep the last room."""
+        with contextlib.suppress(OSError):
+            os.truncate(self._path(name), offset) if offset else self.remove(name)
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(OSError):
@@ -162,7 +169,10 @@ class FileShelf:
 
     def _existing(self, name: str) -> str:
         if not os.path.isfile(path := self._path(name)):
-            raise StoreError(f"{path} is missing: a store and its -blobs folder belong together")
+            raise StoreError(
+                f"{path} is missing: its run was deleted just now, or the store was moved or"
+                " copied without its -blobs folder"
+            )
         return path
 
     def _path(self, name: str) -> str:

@@ -16,7 +16,7 @@ class Transaction:
         self.connection = connection
         self.shelf = shelf
         self.written = 0  # bytes of parcels
-        self.added_blobs: list[str] = []
+        self.shelved: list[tuple[str, int]] = []  # each write's file, and where in that it began
         self.dropped_blobs: list[str] = []
         connection.create_function("drop_blob", 1, self.dropped_blobs.append)
         connection.execute(
@@ -45,7 +45,7 @@ class Transaction:
         self.written += len(parcel.data)
         if parcel.blob:
             name = self.shelf.put(self.folder(run), parcel.blob)
-            self.added_blobs.append(name)
+            self.shelved.append((name, 0))
         return self.run("INSERT INTO parcels (blob, data) VALUES (?, ?)", name, parcel.data)
 
     def put_blocks(self, run: int, parcels: Sequence[Parcel]) -> list[int]:
@@ -60,7 +60,7 @@ class Transaction:
             f"{folder}/{PACK}",
         )
         places = self.shelf.pack(folder, last and Place(*last), contents)
-        self.added_blobs += [place.name for place in places if place.offset == 0]
+        self.shelved += [place[:2] for place in places]
         places.reverse()
         return [
             self.run("INSERT INTO parcels (blob, offset, size) VALUES (?, ?, ?)", *places.pop())

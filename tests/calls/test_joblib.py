@@ -15,6 +15,7 @@ from support import note, notes, wait_until
 
 import flexiq_mp.joblib  # noqa: F401
 from flexiq_mp import worker
+from flexiq_mp.blobs import Blob
 
 
 @pytest.fixture(autouse=True)
@@ -118,21 +119,42 @@ def test_slow_calls_in_one_of_joblibs_batches_are_shared_out():
     assert Parallel(batch_size=8)(delayed(meet)(x) for x in range(16)) == list(range(16))
 
 
-class Counted(list):
-    pickled = 0
-
-    def __reduce__(self):
-        Counted.pickled += 1
-        return list, (self[:],)
-
-
-def test_a_large_argument_travels_once_for_each_call_of_parallel():
-    table, before = Counted(range(50_000)), Counted.pickled
+def test_a_large_array_travels_once_for_each_call_of_parallel(monkeypatch):
+    write, written = Blob.write, []
+    monkeypatch.setattr(Blob, "write", lambda chunks: written.append(1) or write(chunks))
+    tables = {"inside another argument": np.arange(200_000)}
+    (table,) = tables.values()
     with Parallel(batch_size=2) as parallel:
         for step in (1, 2):
             table[7] = -step
-            looked_up = parallel(delayed(lambda x, of: of[x])(x, of=table) for x in range(40))
-            assert looked_up == table[:40] and Counted.pickled == before + step
+            look_up = delayed(lambda x, of: int(next(iter(of.values()))[x]))
+            assert parallel(look_up(x, of=tables) for x in range(40)) == table[:40].tolist()
+            assert len(written) == step
+
+
+def test_one_argument_still_points_into_another():
+    nodes, array = [[x] for x in range(50_000)], np.ones(200_000)
+    check = delayed(lambda nodes, node, pair: nodes[node[0]] is node and pair[0] is pair[1])
+    assert all(Parallel()(check(nodes, nodes[x], (array, array)) for x in range(6)))
+
+
+@pytest.mark.parametrize("pre_dispatch", ["all", "2 * n_jobs"])
+def test_what_an_error_cut_short_stays_out_of_the_next_call(pre_dispatch):
+    parallel = Parallel(-1, pre_dispatch=pre_dispatch)
+    for _ in range(30):
+        with pytest.raises(ZeroDivisionError):
+            parallel(delayed(divmod)(1, x) for x in range(40))
+        assert parallel(delayed(abs)(x) for x in range(3)) == [0, 1, 2]
+
+
+def test_a_malformed_task_is_an_error():
+    with pytest.raises(TypeError):
+        Parallel()(None if x == 50 else delayed(abs)(x) for x in range(100))
+
+
+def test_the_input_may_make_a_call_without_input():
+    calls = (delayed(abs)(x + len(Parallel()([]))) for x in range(40))
+    assert Parallel()(calls) == list(range(40))
 
 
 def test_a_call_that_changes_a_large_argument_leaves_it_whole_for_later_batches():
@@ -148,7 +170,7 @@ def test_a_call_that_changes_a_large_argument_leaves_it_whole_for_later_batches(
 def test_large_arguments_that_differ_are_not_mixed_up():
     def calls():
         for x in range(60):
-            array = np.full(50_000, x)  # Its id is soon free for another.
+            array = np.full(200_000, x)  # Its id is soon free for another.
             yield from [delayed(np.max)(array)] * 3
 
     assert Parallel(batch_size=1)(calls()) == [x for x in range(60) for _ in range(3)]

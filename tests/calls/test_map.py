@@ -278,8 +278,15 @@ def test_many_integers_keep_their_values_and_types(last):
         assert list(map(type, results)) == list(map(type, items))
 
 
-def test_a_long_list_is_stored_whole_though_its_first_item_fails():
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_long_list_is_stored_whole_though_its_first_item_fails(workers):
     with pytest.raises(ZeroDivisionError):
-        fq.map(lambda x: x * x // x, list(range(400_000)), store="job.db", run_id="job")
+        fq.map(
+            lambda x: x * x // x,
+            list(range(400_000)),
+            store="job.db",
+            run_id="job",
+            workers=workers,
+        )
     with fq.Executor("job.db") as executor:
         assert executor.run("job").retry(abs).result() == list(range(400_000))

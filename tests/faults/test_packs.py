@@ -1,5 +1,6 @@
 """Blocks of middling size, which a store appends to files beside the database."""
 
+import errno
 import os
 from pathlib import Path
 
@@ -90,3 +91,17 @@ def test_a_throw_away_store_spills_what_its_memory_does_not_hold():
         assert 0 < sum(map(len, loose._blocks.values())) <= shelf._MOST_IN_MEMORY
         executor.delete_run(run.id)
         assert not loose._blocks and loose._room == shelf._MOST_IN_MEMORY
+
+
+def test_a_commit_that_fails_gives_its_room_back(monkeypatch):
+    def fsync(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    job([1])
+    before = packs()[0].read_bytes()
+    with monkeypatch.context() as patch, pytest.raises(fq.StoreError, match="No space"):
+        patch.setattr(os, "fsync", fsync)
+        job([1, 2], on_change="keep")
+    assert packs()[0].read_bytes() == before
+    job([1, 2])
+    assert len(packs()) == 1

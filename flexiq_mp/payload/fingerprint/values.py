@@ -25,6 +25,7 @@ from flexiq_mp.payload.fingerprint import plain
 from flexiq_mp.payload.fingerprint.arrays import array_shape
 from flexiq_mp.payload.fingerprint.graph import Shape
 from flexiq_mp.payload.fingerprint.imports import is_library
+from flexiq_mp.references import ResultOf
 
 _PICKLE_PROTOCOL = 4
 _SHORTEST_BULK_CONTAINER = 32
@@ -84,6 +85,8 @@ def value_shape(obj: Any) -> Shape:
     if kind in plain.STRINGS:
         data = obj.encode(errors="surrogatepass") if kind is str else obj
         return Shape(kind.__name__, [sha256(data).digest()])
+    if kind is ResultOf:  # A stored digest must not depend on where our class lives.
+        return Shape("result of", [obj.name])
     if kind in (MethodType, BuiltinMethodType):
         return _method(obj)
     if issubclass(kind, ModuleType):
