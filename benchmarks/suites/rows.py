@@ -32,6 +32,11 @@ def joblib(**settings: Any) -> Contender:
     return contender("joblib", **settings)
 
 
+# Its manual calls `delayed` for each item, which on trivial items takes half of joblib's time.
+ONE_WRAPPER = "joblib with one wrapper"
+BOTH_JOBLIBS = [joblib(chunk=1000, wraps_each=True), contender(ONE_WRAPPER, "joblib", chunk=1000)]
+
+
 def even_work(key: str, milliseconds: float) -> Case:
     size = round(3000 / milliseconds)
     return Case(
@@ -67,14 +72,13 @@ CASES = [
         [
             STORED,
             pool_map(),
-            joblib(chunk=10_000),
-            contender("joblib on defaults", "joblib", repeats=1),
+            *BOTH_JOBLIBS,
             contender("mpire", scale=0.1, repeats=2),
         ],
         [
             speed("Pool.map", 0.7, 1),
             speed("joblib", 14),
-            speed("joblib on defaults"),
+            speed(ONE_WRAPPER, 14),
             speed("mpire"),
         ],
     ),
@@ -83,8 +87,8 @@ CASES = [
         "300,000 small dicts in and out, with a store file",
         "maps.dicts",
         300_000,
-        [STORED, pool_map(), joblib(chunk=10_000)],
-        [speed("Pool.map", 0.7, 1), speed("joblib", 2)],
+        [STORED, pool_map(), *BOTH_JOBLIBS],
+        [speed("Pool.map", 0.7, 1), speed("joblib", 2), speed(ONE_WRAPPER, 2)],
     ),
     even_work("3a", 0.1),
     even_work("3b", 10),
