@@ -21,7 +21,7 @@ from flexiq_mp.store.claims import Claim
 
 OnEnd = Callable[[str, RunState, str | None], object]  # a run's id, state and error
 
-_POLL_SECONDS = 0.1
+_SHORTEST_POLL_SECONDS, _POLL_SECONDS = 0.002, 0.1
 _POLL_SHARE = 0.05  # of the time, however long the line of requests is
 _RUNS_PER_SLOT = 4
 
@@ -52,6 +52,7 @@ class Server:
         self._held: dict[_Request, Launch] = {}
         self._held_ranks: Counter[int] = Counter()
         self._ended: SimpleQueue[_Request] = SimpleQueue()
+        self._last_end = 0.0
 
     def serve(self, *, drain: bool = False) -> None:
         """With `drain`, return once no submitted run is left, here or with another worker."""
@@ -61,8 +62,15 @@ class Server:
             self._look()
             if drain and not self._known and not self._held:
                 return
-            pause = max(_POLL_SECONDS, (time.thread_time() - cpu_before) / _POLL_SHARE)
-            self._work_until(time.monotonic() + pause, drain=drain)
+            pause = max(self._usual_pause(), (time.thread_time() - cpu_before) / _POLL_SHARE)
+            self._work_until(time.monotonic() + pause)
+
+    def _usual_pause(self) -> float:
+        """A client that has just had its answer often asks again."""
+        if len(self._known) > self._host.slots:
+            return _POLL_SECONDS
+        quiet = time.monotonic() - self._last_end
+        return min(max(quiet / 4, _SHORTEST_POLL_SECONDS), _POLL_SECONDS)
 
     def _look(self) -> None:
         known, self._known = self._known, {}
@@ -80,7 +88,7 @@ class Server:
         priority = max(node.plan.options.priority for node in record.nodes)
         return _Request(-priority, key, record.id, record.kind)
 
-    def _work_until(self, deadline: float, *, drain: bool) -> None:
+    def _work_until(self, deadline: float) -> None:
         most = _RUNS_PER_SLOT * self._host.slots
         if len(self._held) >= most and self._has_idle_slot():
             # Those held wait for a retry or for one parent, and must not keep others out.
@@ -89,7 +97,7 @@ class Server:
             self._adopt_up_to(most, deadline)
             with contextlib.suppress(Empty):
                 self._let_go(self._ended.get(timeout=left))
-                if drain and not self._held and not self._line:
+                if not self._held and not self._line:
                     return
 
     def _has_idle_slot(self) -> bool:
@@ -125,6 +133,7 @@ class Server:
         if launch is None or not launch.has_ended:  # Its end was reported twice.
             return
         del self._held[request]
+        self._last_end = time.monotonic()
         self._held_ranks -= Counter([request.rank])
         if launch.error and self._give_up(request.key, launch.error):
             return

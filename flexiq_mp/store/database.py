@@ -33,9 +33,10 @@ def default_path() -> str:
 class Store:
     """Without a path, a private throw-away store. A closed file is opened again when needed."""
 
+    _open: Transaction | None = None
+
     def __init__(self, path: StorePath | None = None) -> None:
         self.lock = threading.RLock()
-        self._open: Transaction | None = None
         self._checkpointer: Checkpointer | None = None
         self._is_inherited = False
         self.is_swept = path is None
@@ -80,7 +81,8 @@ class Store:
             self._disconnect()
 
     def __del__(self) -> None:
-        self._disconnect()
+        if self._open:  # Ctrl-C may have cut `__init__` short.
+            self._disconnect()
 
     def _disconnect(self) -> None:
         with self.lock:
