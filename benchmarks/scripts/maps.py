@@ -53,7 +53,7 @@ def spin(loops):
 
 
 def burn(seconds):
-    """As long in any process. `spin` takes a tenth more or less, depending on the heap's layout."""
+    """As long in any process. `spin` takes up to a tenth more or less from one to the next."""
     end = time.thread_time() + seconds
     while time.thread_time() < end:
         spin(500)
