@@ -22,7 +22,9 @@ THROTTLE = fq.Throttle(parents=2, concurrency_per_parent=2, max_buffered_tasks=4
 
 
 def value_of(x):
-    return x.to_bytes(4) * 200_000 if x % 149 == 0 else x * x  # The large ones make blobs.
+    if x % 149 == 0:
+        return x.to_bytes(4) * 200_000  # a blob
+    return x.to_bytes(4) * 70_000 if x % 71 == 0 else x * x  # in a pack, or else in a row
 
 
 def task(x):
