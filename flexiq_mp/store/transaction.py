@@ -10,12 +10,14 @@ from typing import Any
 from flexiq_mp.parcels import ErrorRecord, Parcel
 from flexiq_mp.store.shelf import PACK, FileShelf, LooseShelf, Place
 
+_PLACE_BYTES = 64  # Only a commit that has written something starts a checkpoint.
+
 
 class Transaction:
     def __init__(self, connection: sqlite3.Connection, shelf: FileShelf | LooseShelf) -> None:
         self.connection = connection
         self.shelf = shelf
-        self.written = 0  # bytes of parcels
+        self.written = 0  # bytes in rows of parcels
         self.shelved: list[tuple[str, int]] = []  # each write's file, and where in that it began
         self.dropped_blobs: list[str] = []
         connection.create_function("drop_blob", 1, self.dropped_blobs.append)
@@ -61,6 +63,7 @@ class Transaction:
         )
         places = self.shelf.pack(folder, last and Place(*last), contents)
         self.shelved += [place[:2] for place in places]
+        self.written += _PLACE_BYTES * len(places)
         places.reverse()
         return [
             self.run("INSERT INTO parcels (blob, offset, size) VALUES (?, ?, ?)", *places.pop())

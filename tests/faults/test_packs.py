@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from faults import kit
+from support import wait_until
 
 import flexiq_mp as fq
 from flexiq_mp.store import shelf
@@ -105,3 +106,10 @@ def test_a_commit_that_fails_gives_its_room_back(monkeypatch):
     assert packs()[0].read_bytes() == before
     job([1, 2])
     assert len(packs()) == 1
+
+
+def test_commits_that_only_name_packs_are_checkpointed_too():
+    with fq.Executor("job.db", workers=1, throttle=fq.Throttle(1, 1, 1)) as executor:
+        before = os.path.getsize("job.db")
+        executor.submit_map(filled, [1] * 200).wait()
+        wait_until(lambda: os.path.getsize("job.db") > before, timeout=5)
