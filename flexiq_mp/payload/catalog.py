@@ -86,7 +86,9 @@ class Catalog:
         self.built: set[str] = set()  # definitions that are loaded but for their globals
         self.put_off: list[str] = []
         self.shared_arrays: SharedArrays | None = None
-        self.value_lore: tuple[dict[int, Any], dict[int, object]] | None = None  # `ValuePickler`'s
+        # By id, what every `ValuePickler` has learned of types and of importable code.
+        self.value_reducers: dict[int, tuple[type, Any]] = {}
+        self.value_imports: dict[int, object] = {}
         self.holds_much = False  # a large captured value, or a cache that may have a model in it
         self.module = ModuleType(MAIN)
         self.namespaces: dict[str, Namespace] = {}

@@ -153,10 +153,8 @@ class ValuePickler(Pickler):
     def __init__(self, catalog: Catalog) -> None:
         super().__init__(catalog)
         # Learning these anew for each block would take as long as pickling a few rich objects.
-        self._reducers, self._imported = catalog.value_lore = catalog.value_lore or (
-            self._reducers,
-            self._imported,
-        )
+        catalog.value_imports.update(self._imported)
+        self._reducers, self._imported = catalog.value_reducers, catalog.value_imports
         self.reset()
 
     def _choose_reducer(self, kind: type) -> Any:

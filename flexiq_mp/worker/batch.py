@@ -137,9 +137,8 @@ class BatchRun:
         for at in range(count):
             if seed:
                 seed(start + at)
-            words[started] = (
-                now()
-            )  # before the ticket, or the item would get its forerunner's clock
+            # Before the ticket, or the item would get its forerunner's clock.
+            words[started] = now()
             if at:
                 finished[0] = at - 1
             else:
