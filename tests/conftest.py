@@ -2,17 +2,20 @@ import compileall
 import gc
 import os
 import signal
+import sys
 
 import psutil
 import pytest
 from hypothesis import HealthCheck, settings
-from support import wait_until
+from support import TESTS, wait_until
 
 import flexiq_mp
 from flexiq_mp._runs import default
 
 # Under PYTHONDONTWRITEBYTECODE, each of thousands of processes would compile the package anew.
 compileall.compile_dir(os.path.dirname(flexiq_mp.__file__), quiet=2)
+for shared in ("support.py", "faults/kit.py"):
+    compileall.compile_file(os.path.join(TESTS, shared), quiet=2)
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -27,8 +30,19 @@ MARK = "FLEXIQ_MP_TEST_SESSION"
 os.environ[MARK] = str(os.getpid())
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector from walking pandas, scikit-learn and Dask again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_finish():
-    gc.freeze()  # Each full collection would otherwise walk pandas, scikit-learn and Dask.
+    sys.path.insert(0, os.path.join(TESTS, "for_workers"))  # Workers inherit the path.
 
 
 def _shared_workers():

@@ -1,13 +1,55 @@
-"""Helpers for tests, and for the tasks and scripts that they run."""
+"""Helpers for tests, and for the tasks and scripts that they run.
+
+Most workers import this module, so it imports what is slow only where that is used.
+"""
 
 import os
-import subprocess
 import sys
-import textwrap
 import time
 from pathlib import Path
 
 TESTS = str(Path(__file__).parent)
+IS_WINDOWS = sys.platform == "win32"
+KILLED = 9 if IS_WINDOWS else -9  # the exit code after `kill`
+INTERRUPTED = 0xC000013A if IS_WINDOWS else -2  # the exit code after an uncaught Ctrl-C
+SEGFAULT = "(?i:access.violation)" if IS_WINDOWS else "SIGSEGV"  # how an error names `segfault`
+# Popen's options for a process that `interrupt` can reach alone: its own console or session.
+INTERRUPTIBLE = {"creationflags": 0x08000000} if IS_WINDOWS else {"start_new_session": True}
+_PRESS_CTRL_C = """
+import ctypes, sys
+kernel = ctypes.WinDLL("kernel32")
+kernel.FreeConsole()
+assert kernel.AttachConsole(int(sys.argv[1])) and kernel.SetConsoleCtrlHandler(None, True)
+assert kernel.GenerateConsoleCtrlEvent(0, 0)
+"""
+
+
+def _skip_if(condition, reason):
+    import pytest
+
+    return pytest.mark.skipif(condition, reason=reason)
+
+
+def posix_only(reason):
+    """A mark for a test of something that Windows lacks."""
+    return _skip_if(IS_WINDOWS, reason)
+
+
+def linux_only(reason):
+    return _skip_if(sys.platform != "linux", reason)
+
+
+def not_under_wine(reason):
+    """A mark for a test that Wine cannot run, or that could not fail there."""
+    return _skip_if(is_wine(), reason)
+
+
+def is_wine():
+    if not IS_WINDOWS:
+        return False
+    import ctypes
+
+    return hasattr(ctypes.WinDLL("ntdll"), "wine_get_version")
 
 
 def wait_until(condition, timeout=30):
@@ -26,7 +68,7 @@ def wait_for_file(path, timeout=30):
 
 def note(path, value=""):
     """Append a line, from any process, and give its number. No two calls get the same."""
-    with open(path, "a") as file:
+    with open(path, "a", encoding="utf-8") as file:
         file.write(f"{value}\n")
         file.flush()
         end = file.tell()
@@ -34,15 +76,89 @@ def note(path, value=""):
 
 
 def notes(path):
-    return Path(path).read_text().splitlines() if os.path.exists(path) else []
+    return Path(path).read_text("utf-8").splitlines() if os.path.exists(path) else []
 
 
-def start_script(source, *args, name="script.py", env=None, **options):
-    """Start a user's script in the current directory. It may import this module."""
-    Path(name).write_text(textwrap.dedent(source))
-    environment = {**os.environ, "PYTHONPATH": TESTS, **(env or {})}
+def kill(pid=None):
+    """End a process at once, with no clean-up. The default is this one."""
+    os.kill(pid or os.getpid(), 9)  # SIGKILL, or on Windows the code for TerminateProcess
+
+
+def suspend(pid):
+    import psutil
+
+    process = psutil.Process(pid)
+    process.suspend()
+    if not IS_WINDOWS:  # A signal takes effect later.
+        wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+
+
+def unsuspend(pid):
+    import psutil
+
+    psutil.Process(pid).resume()
+
+
+def interrupt(pid=None):
+    """Press Ctrl-C for this process, or for the group of one started with `INTERRUPTIBLE`."""
+    import signal
+
+    if not IS_WINDOWS:
+        os.kill(-pid if pid else os.getpid(), signal.SIGINT)
+    elif pid:
+        with start_python("-c", _PRESS_CTRL_C, pid) as sender:
+            assert sender.wait() == 0, sender.stderr.read()
+    else:
+        signal.raise_signal(signal.SIGINT)
+
+
+def segfault():
+    """Crash this process as faulty native code does, leaving no core file."""
+    if IS_WINDOWS:  # There, ctypes turns a bad access into an exception.
+        import faulthandler
+
+        faulthandler._raise_exception(0xC0000005)
+    else:
+        import ctypes
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        ctypes.string_at(0)
+
+
+def count_open_files():
+    """This process's descriptors, or on Windows its handles. Wine always says 0."""
+    import psutil
+
+    return psutil.Process().num_handles() if IS_WINDOWS else psutil.Process().num_fds()
+
+
+def start_python(*args, env=None, **options):
+    """Start Python with its output piped as text. It may import this module."""
+    import subprocess
+
+    python, environment = sys.executable, {**os.environ, "PYTHONPATH": TESTS}
+    if IS_WINDOWS:  # A virtual environment's python.exe is a launcher, with a pid of its own.
+        python = sys._base_executable
+        environment |= {"__PYVENV_LAUNCHER__": sys.executable, "PYTHONIOENCODING": "utf-8"}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
-    return subprocess.Popen([sys.executable, name, *map(str, args)], env=environment, **options)
+    if options["text"]:
+        options.setdefault("encoding", "utf-8")
+    return subprocess.Popen([python, *map(str, args)], env=environment | (env or {}), **options)
+
+
+def start_sleeper(**options):
+    """Start a process that does nothing for ten minutes, with this one's stdout and stderr."""
+    source = "import time; time.sleep(600)"
+    return start_python("-S", "-c", source, stdout=None, stderr=None, **options)
+
+
+def start_script(source, *args, name="script.py", **options):
+    """Start a user's script in the current directory."""
+    import textwrap
+
+    Path(name).write_text(textwrap.dedent(source), "utf-8")
+    return start_python(name, *args, **options)
 
 
 def run_script(source, *args, code=0, **options):

@@ -1,23 +1,19 @@
 """Faults for tasks to commit, and ways to watch the outcome. Workers and scripts import this."""
 
 import contextlib
-import ctypes
 import os
-import resource
-import sqlite3
 from pathlib import Path
 
-import psutil
-from support import note, notes, start_script, wait_for_file, wait_until
+from support import IS_WINDOWS, note, notes, start_script, wait_for_file, wait_until
 
 
 def hold_the_gil(seconds=600):
-    ctypes.PyDLL(None).sleep(seconds)
+    import ctypes
 
-
-def segfault():
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    ctypes.string_at(0)
+    if IS_WINDOWS:
+        ctypes.PyDLL("kernel32").Sleep(seconds * 1000)
+    else:
+        ctypes.PyDLL(None).sleep(seconds)
 
 
 def is_first_time(name):
@@ -52,6 +48,8 @@ def wait_for_numbers(path, count):
 
 
 def is_gone(pid):
+    import psutil
+
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -64,7 +62,7 @@ def wait_until_gone(pids, timeout=10):
 
 @contextlib.contextmanager
 def running(source, *args, **options):
-    """A script, which gets a SIGKILL at the end of the block."""
+    """A script, which is killed at the end of the block."""
     with start_script(source, *args, **options) as process:
         try:
             yield process
@@ -73,11 +71,15 @@ def running(source, *args, **options):
 
 
 def sql(path, statement):
+    import sqlite3
+
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as connection:
         return connection.execute(statement).fetchall()
 
 
 def dump(path):
+    import sqlite3
+
     with contextlib.closing(sqlite3.connect(path)) as connection:
         return list(connection.iterdump())
 
@@ -92,7 +94,7 @@ def stray_blobs(path):
     root = Path(f"{path}-blobs")
     named = {name for (name,) in sql(path, "SELECT blob FROM parcels")}
     return {
-        str(file.relative_to(root))
+        file.relative_to(root).as_posix()
         for file in root.glob("*/*")
         if not file.name.startswith("writes")
     } - named
@@ -100,6 +102,8 @@ def stray_blobs(path):
 
 def completed(path):
     """How many results a store holds, which may be none because it is still being made."""
+    import sqlite3
+
     if not os.path.exists(path):
         return 0
     try:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from faults import kit
-from support import note
+from support import note, segfault
 
 import flexiq_mp as fq
 
@@ -37,7 +37,7 @@ def test_an_item_that_hangs_in_unpickling_times_out_alone():
 
 @pytest.mark.parametrize("form", [list, iter])
 def test_an_item_that_kills_its_unpickler_fails_alone(form):
-    items = [Handle(kit.segfault if at == 7 else None) for at in range(20)]
+    items = [Handle(segfault if at == 7 else None) for at in range(20)]
     assert collect(form(items)) == {7: fq.WorkerCrashedError}
 
 

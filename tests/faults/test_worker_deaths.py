@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from faults import kit
-from support import note, notes, run_script, wait_for_file, wait_until
+from support import note, notes, run_script, segfault, wait_for_file, wait_until
 
 import flexiq_mp as fq
 
@@ -82,7 +82,7 @@ def test_a_worker_killed_halfway_through_a_report_charges_nothing(size):
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        (kit.segfault, "SIGSEGV.*in segfault"),
+        (segfault, "SIGSEGV.*in segfault"),
         (lambda: os._exit(9), "code 9"),
         (lambda: os._exit(0), "code 0"),
         (lambda: sys.exit(4), r"sys.exit\(4\)"),
@@ -217,7 +217,7 @@ def test_a_function_that_workers_cannot_load_gives_one_error(form):
 
 
 @pytest.mark.parametrize(
-    ("initializer", "reason"), [(lambda: 1 / 0, "ZeroDivisionError"), (kit.segfault, "SIGSEGV")]
+    ("initializer", "reason"), [(lambda: 1 / 0, "ZeroDivisionError"), (segfault, "SIGSEGV")]
 )
 def test_a_failing_initializer_gives_one_error(initializer, reason):
     executor = fq.Executor(workers=2, initializer=initializer)
