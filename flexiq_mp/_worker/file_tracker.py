@@ -32,6 +32,7 @@ from flexiq_mp._model.file_stamps import (
 )
 from flexiq_mp._model.payloads import Block
 from flexiq_mp._worker import file_events
+from flexiq_mp._worker.call_shapes import finished
 from flexiq_mp._worker.file_caches import CacheWatch, Read
 from flexiq_mp._worker.named_paths import Named, arguments_of, may_name_paths, paths_in
 from flexiq_mp._worker.write_journal import WriteJournal
@@ -122,7 +123,7 @@ class FileTracker:
 
         def tracked(item: Any) -> Any:
             self.name_paths_in(arguments_of(item) if is_starmap else (item,))
-            value = call(item)
+            value = finished(call(item))
             with self._lock:
                 self._end_item()
             return value

@@ -18,6 +18,7 @@ from flexiq_mp._ipc.messages import BatchReport, RunBatch
 from flexiq_mp._model.payloads import Block, ErrorRecord, FailedAttempt
 from flexiq_mp._pickling.block_writer import compact
 from flexiq_mp._pickling.serializer import SCALARS, Serializer
+from flexiq_mp._worker import call_shapes
 from flexiq_mp._worker.task import LoadedTask
 
 if TYPE_CHECKING:
@@ -199,6 +200,8 @@ class ItemLoop:
                         values.append(value)
                         expected_type, is_mixed = type(value), True
                     else:
+                        if type(value) in call_shapes.UNFINISHED:  # as a lambda may return
+                            value = call_shapes.finished(value)
                         values.append(snapshot(value))
                         is_mixed = True
                 except self._passes_through:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -38,7 +38,7 @@ def paths_in(arguments: Iterable[Any]) -> Named:
 
 def arguments_of(item: Any) -> Collection[Any]:
     """Return the arguments in an item of `starmap`, without using up an iterator."""
-    if isinstance(item, dict):
+    if isinstance(item, Mapping):
         return item.values()
     return item if isinstance(item, tuple | list) else (item,)
 
@@ -48,7 +48,10 @@ def may_name_paths(items: Sequence[Any], *, are_arguments: bool) -> bool:
     if not isinstance(items, list | tuple):  # a range, or an array of numbers
         return False
     if are_arguments:
-        items = _members(items, set(map(type, items)))
+        kinds = set(map(type, items))
+        if any(issubclass(each, Mapping) for each in kinds - _CONTAINERS):
+            return True  # Its values may lie at any depth.
+        items = _members(items, kinds)
     types = set(map(type, items))
     if any(map(_is_path_type, types)):
         return True

@@ -12,6 +12,7 @@ from flexiq_mp._model.payloads import Block, NodeResults
 from flexiq_mp._model.references import replace_references
 from flexiq_mp._pickling.results import gather
 from flexiq_mp._pickling.serializer import Serializer
+from flexiq_mp._worker.call_shapes import awaited, finished
 from flexiq_mp.errors import WorkflowError
 
 if TYPE_CHECKING:
@@ -39,7 +40,8 @@ def call_step(
         files.name_paths_in(given.values())
     value = fn(*args, **kwargs)
     if task.part_limit is None:
-        return value, None
+        return finished(value), None
+    value = awaited(value, task.part_limit + 1)
     serializer.streams.is_sending_items = True
     try:
         return _split_into_parts(serializer, value, task.part_limit)

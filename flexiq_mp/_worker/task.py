@@ -13,6 +13,7 @@ from flexiq_mp._model.payloads import Block
 from flexiq_mp._pickling.random_states import mix
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._worker import capture, global_streams
+from flexiq_mp._worker.call_shapes import bound, starred
 from flexiq_mp._worker.item_rng import RunningBatch
 from flexiq_mp.errors import SerializationError
 
@@ -174,5 +175,5 @@ class LoadedTask:
             from flexiq_mp._worker.calls import Calls
 
             return Calls(serializer, self.separate_global_streams).call
-        fn: Callable[..., Any] = serializer.load(spec.function) if function is None else function
-        return (lambda item: fn(*item)) if spec.kind == "starmap" else fn
+        fn = bound(serializer.load(spec.function) if function is None else function)
+        return starred(fn) if spec.kind == "starmap" else fn
