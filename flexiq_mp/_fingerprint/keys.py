@@ -13,8 +13,10 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import repeat
 from typing import Any, ClassVar
 
+from flexiq_mp import stored
 from flexiq_mp._fingerprint import plain
 from flexiq_mp._fingerprint.digests import stored_item_digests
+from flexiq_mp._pickling.packed import Packed
 
 _MAX_PLAIN_BYTES = 4_096
 _OWN_KEYS = frozenset({str, int})
@@ -101,6 +103,8 @@ class RecordingUnpickler(pickle._Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in _SLICE_TYPES:
             return super().find_class(module, name)
+        if module == stored.__name__ and Packed in getattr(getattr(stored, name), "__mro__", ()):
+            return getattr(stored, name)
         return type(f"{module}:{name}", (_Recorded,), {})
 
     def loads(self, data: bytearray) -> Any:

@@ -8,9 +8,10 @@ them, then a `RunBatch` for each batch, and `Forget` when the run ends. A worker
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from flexiq_mp._model.payloads import Block, ErrorRecord, FailedAttempt, NodeResults, Payload
+from flexiq_mp._pickling.packed import Packed
 
 # Starts a line on the worker's stderr that holds a log record or a warning, as JSON.
 NOTICE_MARK = "\x1eflexiq-mp\x1f"
@@ -99,15 +100,28 @@ class AddDefinitions(NamedTuple):
     by_name: Mapping[str, Payload]
 
 
-class Adapter(Protocol):
-    """A wrapper of ours around a node's function, such as the one that parses a CSV row."""
+class Adapter:
+    """A wrapper of ours around a node's function, such as the one that formats a CSV row."""
 
-    @property
-    def safe_type(self) -> type | None:
-        """A type of result that cannot change after its return, and so needs no snapshot."""
+    # A type of result that cannot change after its return, and so needs no snapshot.
+    safe_type: type | None = None
 
-    def call_for(self, items: Sequence[Any]) -> Callable[[Any], Any]:
-        """Return the function to call on each of these items, in their order."""
+    def __init__(self, fn: Callable[[Any], Any]) -> None:
+        self.fn = fn
+
+    def prepare(self, items: Sequence[Any]) -> tuple[Sequence[Any], Callable[[Any], Any]]:
+        """Return an argument for each of a block's items, and the function to call on each.
+
+        The calls come in order. An item that could not be unpickled is None, and gets no call.
+        """
+        return items, self.fn
+
+    def pack(self, snapshots: list[Any]) -> Packed | None:
+        """Return consecutive results in a packed form, or None to have them pickled as they are.
+
+        A failed item's is None. Another thread may call this while an item runs.
+        """
+        return None
 
 
 class FileTracking(NamedTuple):

@@ -3,7 +3,8 @@
 A payload holds a sequence of values as one or more protocol-5 pickles, back to back, which share
 one memo. Each pickle is a slice of the sequence:
 
-- a list holds the values themselves, and so does a range or an `array`, which stands alone;
+- a list holds the values themselves, and so does a range, an `array` or a `Packed`, which stands
+  alone;
 - a list inside a 1-tuple holds snapshots: each bytearray in it is a pickle of `[value]`.
 
 Without a blob, `Payload.data` is these pickles. With one, `data` is empty and the blob holds:
@@ -14,8 +15,8 @@ Without a blob, `Payload.data` is these pickles. With one, `data` is empty and t
 
 A payload for a durable store has a checksum: the CRC-32 of its `data`, or of its whole blob.
 
-The pickles name no code of ours but `rebuild` and `refill` (see `reconstructors`). A class's also
-name cloudpickle's loaders, which it keeps for the sake of older pickles.
+The pickles name no code of ours but what `flexiq_mp.stored` lists. A class's also name
+cloudpickle's loaders, which it keeps for the sake of older pickles.
 """
 
 from __future__ import annotations

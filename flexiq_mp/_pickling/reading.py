@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 
 from flexiq_mp._model.payloads import Payload
 from flexiq_mp._pickling.layout import LARGE, open_payload
+from flexiq_mp._pickling.packed import is_packed
 from flexiq_mp._pickling.reconstructors import reader, reconstructor
 from flexiq_mp._pickling.registry import DefinitionRegistry
 from flexiq_mp.errors import SerializationError, StoreError
@@ -127,7 +128,7 @@ def _load(
         values: list[Any] = []
         while file.tell() < length:
             part = unpickler.load()
-            if type(part) is range or type(part) is array:
+            if type(part) is range or type(part) is array or is_packed(part):
                 return part
             if type(part) is tuple:
                 _load_snapshots(part[0], values, broken, getattr(unpickler, "loads", pickle.loads))

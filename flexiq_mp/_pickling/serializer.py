@@ -12,7 +12,8 @@ from flexiq_mp._model.payloads import Block, ErrorRecord, Payload
 from flexiq_mp._pickling import error_records, generators
 from flexiq_mp._pickling.block_writer import BlockWriter
 from flexiq_mp._pickling.error_records import TracebackFormatter
-from flexiq_mp._pickling.pickler import Pickler, define
+from flexiq_mp._pickling.packed import Packed
+from flexiq_mp._pickling.pickler import Pickler, ValuePickler, define
 from flexiq_mp._pickling.reading import PICKLING_ERRORS, failure, read, read_each
 from flexiq_mp._pickling.registry import DefinitionRegistry, Stored, live
 from flexiq_mp._pickling.shared_arrays import SharedArrays
@@ -136,6 +137,15 @@ class Serializer:
         return BlockWriter(self.registry, has_pickles, None if snapshots else values).cut(
             values, start, within
         )
+
+    def packed_block(self, values: Packed, start: int) -> Block:
+        """Pickle packed values as one block, whatever their size."""
+        pickler = ValuePickler(self.registry)
+        try:
+            pickler.dump(values)
+        except PICKLING_ERRORS as cause:
+            raise failure("pickle the values", cause) from cause
+        return Block(start, start + len(values), start, pickler.sink.payload())
 
     def blocks_sharing_arrays(self, values: Sequence[Any], start: int) -> list[Block]:
         """Cut the user's objects into blocks, sending large arrays that recur only once."""

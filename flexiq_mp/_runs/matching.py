@@ -25,6 +25,7 @@ from flexiq_mp._model.payloads import Block, Payload
 from flexiq_mp._model.ranges import IndexSet
 from flexiq_mp._model.records import Reuse, Role, StoredSpan
 from flexiq_mp._pickling.layout import have_same_bytes
+from flexiq_mp._pickling.packed import contents_of
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._runs.file_checks import FileCheck
 from flexiq_mp._store import blocks, kept, queries
@@ -124,7 +125,8 @@ def _unpack(
     serializer: Serializer, payload: Payload, unpickler: type | None
 ) -> tuple[Sequence[Any], dict[int, BaseException]]:
     try:
-        return serializer.unpack(Block(0, sys.maxsize, 0, payload), unpickler)
+        values, broken = serializer.unpack(Block(0, sys.maxsize, 0, payload), unpickler)
+        return contents_of(values), broken
     except (SerializationError, StoreError):
         return [], {}
 

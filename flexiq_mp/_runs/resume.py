@@ -32,6 +32,7 @@ from flexiq_mp._model.records import (
     RunSpec,
 )
 from flexiq_mp._pickling.layout import have_same_bytes
+from flexiq_mp._pickling.packed import contents_of
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._runs import closures, step_checks
 from flexiq_mp._runs.file_checks import FileCheck
@@ -388,7 +389,7 @@ def _changed_items(serializer: Serializer, old: Block, new: Sequence[Block]) -> 
     is_broken: dict[int, BaseException] = {}
     for block in new:
         values, broken = serializer.unpack(block)
-        now += values
+        now += contents_of(values)
         is_broken |= broken
-    unequal = {old.start + position for position in differing(before, now)}
+    unequal = {old.start + position for position in differing(contents_of(before), now)}
     return sorted(unequal | (was_broken.keys() ^ is_broken.keys()))

@@ -11,18 +11,16 @@ import time
 from bisect import insort
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flexiq_mp._ipc import progress_page
 from flexiq_mp._ipc.messages import BatchReport, RunBatch
 from flexiq_mp._model.payloads import Block, ErrorRecord, FailedAttempt
 from flexiq_mp._pickling.block_writer import compact
-from flexiq_mp._pickling.serializer import SCALARS, Serializer
+from flexiq_mp._pickling.packed import Packed, is_packed
+from flexiq_mp._pickling.serializer import SCALARS
 from flexiq_mp._worker import call_shapes
 from flexiq_mp._worker.task import LoadedTask
-
-if TYPE_CHECKING:
-    from flexiq_mp._worker.file_tracker import FileTracker
 
 
 class _PendingResults:
@@ -32,10 +30,11 @@ class _PendingResults:
     need the `ItemLoop`'s lock, because the side thread also takes results.
     """
 
-    def __init__(self, serializer: Serializer, start: int, files: FileTracker | None) -> None:
+    def __init__(self, task: LoadedTask, start: int) -> None:
         self.values: list[Any] = []  # a scalar or a snapshot for each item; None if it failed
-        self._serializer = serializer
-        self._files = files
+        self._serializer = task.serializer
+        self._files = task.files
+        self._adapter = task.adapter
         self._first = start  # the index of values[0]
         self._new_faults: list[FailedAttempt] = []
         self._packed_to = start
@@ -90,9 +89,7 @@ class _PendingResults:
             if common_type is None or start > self._first:  # Copy, as the loop may still append.
                 values = values[start - self._first : stop - self._first]
             try:
-                for block in self._serializer.blocks(
-                    compact(values, common_type), start, snapshots=True
-                ):
+                for block in self._blocks_of(values, start, common_type):
                     start = block.stop
                     yield self._files.annotate(block) if self._files else block
             except (OSError, MemoryError) as error:
@@ -100,6 +97,30 @@ class _PendingResults:
                     message = f"there is no room for the result: {error!r}"
                     insort(faults, FailedAttempt(start, ErrorRecord("SerializationError", message)))
                 start += 1
+
+    def _blocks_of(self, values: list[Any], start: int, common: type | None) -> Iterable[Block]:
+        if self._adapter and (packed := self._adapter.pack(values)) is not None:
+            return [self._serializer.packed_block(packed, start)]
+        return self._serializer.blocks(compact(values, common), start, snapshots=True)
+
+
+class _PartlyBuilt(list[Any]):
+    """A strip of packed items, in which one that could not be built raises when it is taken."""
+
+    errors: dict[int, BaseException]
+
+    def __getitem__(self, at: Any) -> Any:
+        if at in self.errors:
+            raise self.errors[at]
+        return super().__getitem__(at)
+
+
+def _built(strip: Packed) -> list[Any]:
+    values, errors = strip.build_each()
+    if errors:
+        values = _PartlyBuilt(values)
+        values.errors = errors
+    return values
 
 
 class ItemLoop:
@@ -124,7 +145,7 @@ class ItemLoop:
         self._send = send
         self._should_recycle = should_recycle
         self._passes_through = passes_through
-        self._results = _PendingResults(task.serializer, batch.start, task.files)
+        self._results = _PendingResults(task, batch.start)
         self._results_lock = threading.Lock()
         self._is_over = False
         self._pid = os.getpid()
@@ -182,7 +203,7 @@ class ItemLoop:
         `broken` has the error of each item that could not be unpickled, by index.
         """
         task, page, results = self._task, self._page, self._results
-        call = task.call_for(items, broken)
+        items, call = task.prepare(items)
         snapshot, values, scalars = task.serializer.snapshot, results.values, SCALARS
         if broken:
             call = self._raising_for(broken, call)
@@ -233,6 +254,8 @@ class ItemLoop:
             return
         for at in range(0, len(items), progress_page.STRIP):
             strip = items[at : at + progress_page.STRIP]
+            if is_packed(strip):
+                strip = _built(strip)
             if is_plain:
                 page.publish(seq + at)
                 yield strip, page.gate[: len(strip)]

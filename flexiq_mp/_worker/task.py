@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ from flexiq_mp import _worker
 from flexiq_mp._ipc.messages import RunBatch, TaskSpec
 from flexiq_mp._ipc.progress_page import ProgressPage
 from flexiq_mp._model.payloads import Block
+from flexiq_mp._pickling.packed import is_packed
 from flexiq_mp._pickling.random_states import mix
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._worker import capture, global_streams
@@ -57,8 +58,8 @@ class LoadedTask:
         self.streams.start_task(is_for_futures=spec.kind == "calls")
         self.parts: Sequence[Block] | str | None = None
         self._call = self._call_step if self.is_step else self._item_call(function)
-        self._adapter = spec.wrapper(self._call) if spec.wrapper else None
-        self.safe_type = self._adapter.safe_type if self._adapter else None
+        self.adapter = spec.wrapper(self._call) if spec.wrapper else None
+        self.safe_type = self.adapter.safe_type if self.adapter else None
         # A map's node is named after its function, and renaming that should change nothing.
         self._step = "" if spec.kind.endswith("map") else spec.step
         self._seed_globals: Callable[[int], None] | None = None
@@ -152,13 +153,11 @@ class LoadedTask:
         is_whole = stop - start == len(values)
         return values if is_whole else values[start - block.start : stop - block.start], broken
 
-    def call_for(self, items: Sequence[Any], broken: Collection[int]) -> Callable[[Any], Any]:
-        """Return the function to call on each of these items."""
-        if self._adapter is None:
-            return self.files.wrap(self._call, items) if self.files else self._call
-        return self._adapter.call_for(
-            [each for each in items if each is not None] if broken else items
-        )
+    def prepare(self, items: Sequence[Any]) -> tuple[Sequence[Any], Callable[[Any], Any]]:
+        """Return an argument for each of these items, and the function to call on each."""
+        names_files = items.may_name_files if is_packed(items) else not self.adapter
+        arguments, call = self.adapter.prepare(items) if self.adapter else (items, self._call)
+        return arguments, self.files.wrap(call, items) if self.files and names_files else call
 
     def _call_step(self, inputs: Any) -> Any:
         from flexiq_mp._worker.steps import call_step

@@ -8,9 +8,10 @@ from flexiq_mp._formats.csv.formulas import may_hold_formula
 from flexiq_mp._formats.csv.outputs import BLANK, Formatter, Output, OutputOptions
 from flexiq_mp._formats.csv.rows import Layout, Row, fit_cells
 from flexiq_mp._formats.csv.syntax import Syntax
+from flexiq_mp._ipc.messages import Adapter
 
 
-class RowTask:
+class RowTask(Adapter):
     """Wraps the user's function for the engine.
 
     With a `style` a record gives an `Output` for `CsvWriter`. Without, it gives `(value,)`, or `()`
@@ -22,17 +23,20 @@ class RowTask:
     ) -> None:
         # Results of this type need no snapshot. An `Output` cannot change, and nor can an int.
         self.safe_type = tuple if style else int
-        self._fn = fn
+        super().__init__(fn)
         self._columns = layout["columns"]
         self._syntax = Syntax(layout["delimiter"], layout["trim"])
         self._formatter = Formatter(style) if style else None
         self._delimiter = style["delimiter"] if style else layout["delimiter"]
         self._has_one_delimiter = self._delimiter == layout["delimiter"]
 
+    def prepare(self, items: Sequence[Any]) -> tuple[Sequence[Any], Callable[[Any], Any]]:
+        return items, self.call_for([record for record in items if record is not None])
+
     def call_for(self, records: Sequence[str]) -> Callable[[str], Any]:
         """Make the function to call once for each of these records, in their order."""
         all_cells, is_as_written = self._syntax.split_all(records)
-        fn, columns, width, formatter = self._fn, self._columns, len(self._columns), self._formatter
+        fn, columns, width, formatter = self.fn, self._columns, len(self._columns), self._formatter
         delimiter, may_reuse = self._delimiter, is_as_written and self._has_one_delimiter
         records_have_no_formula = (
             may_reuse and formatter and not may_hold_formula("\n".join(records))
