@@ -34,7 +34,10 @@ task_timeout: Seconds that one item may run. Its worker is then killed and repla
 priority: Higher starts first. Default 0.
 queue: The name of the queue whose throttle applies.
 seed: Gives each item its own repeatable stream of `random`, NumPy's and PyTorch's global
-    generators.""",
+    generators.
+batch_size: The function gets a list of up to so many items (a slice, of an array or a
+    frame), and returns as many results. A call that fails or overruns `task_timeout` is
+    halved until the bad items stand alone.""",
     "run options": """\
 run_id: A name under which the run is stored. The same call then runs only the items that
     are new, that have no result yet, or whose files have changed.

@@ -89,10 +89,16 @@ class ActiveRun:
         node: Node = assignment.request.owner[1]
         start, stop = assignment.start, assignment.stop
         items: list[Block] = []
+        groups = assignment.request.groups
         if node.plan.kind.has_children:
             items = blocks.blocks(tx, node.key, Role.ITEMS, start, stop, sizing.MAX_BYTES)
             if len(items) > 1 and stop < items[-1].stop:
                 del items[-1]  # or two workers would each unpickle that block
+            if groups and items[-1].stop < stop:
+                stop = min(stop, groups.end_near(start, items[-1].stop))
+                items = [block for block in items if block.start < stop]
+                if items[-1].stop < stop:
+                    items += blocks.blocks(tx, node.key, Role.ITEMS, items[-1].stop, stop)
             stop = min(stop, items[-1].stop)
         inputs = [self._outcomes(tx, self.tracker.nodes[name]) for name in node.plan.inputs]
         steal_after = assignment.request.sizer.steal_after(stop - start)
@@ -107,6 +113,7 @@ class ActiveRun:
             inputs,
             steal_after,
             assignment.is_trial,
+            groups and groups.within(start, stop),
         )
 
     def _outcomes(self, tx: Transaction, node: Node) -> NodeResults:
@@ -134,6 +141,7 @@ class ActiveRun:
                 plan.options.task_timeout,
                 max(caps, default=None),
                 self.session.config.adapter,
+                takes_groups=bool(plan.options.batch_size),
                 is_durable=self.store.is_durable,
                 outer_seed=self.session.config.outer_seed,
                 files=self._file_tracking(tx, node),

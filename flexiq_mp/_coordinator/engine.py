@@ -164,6 +164,10 @@ class Engine:
             self._close_node(run, node)
         if ran:
             self._record(run, node, assignment, batch, outcome)
+        if outcome.halved_at is not None:
+            assignment.request.cut_groups_at(outcome.halved_at)
+        for fault in outcome.faults:  # It is tried again alone, whenever its neighbours are.
+            assignment.request.cut_groups_at(fault.at, fault.at + 1)
         self._dispatcher.account(assignment, ran, completed, outcome.returned)
         if run.withdraws_all and outcome.returned:
             run.events.append(ResultEvent((), (), 1, 1.0, self._withdraw(run, 0, sys.maxsize)))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from flexiq_mp._model.payloads import Block, ErrorRecord, FailedAttempt, NodeResults, Payload
+from flexiq_mp._model.ranges import Groups
 from flexiq_mp._pickling.packed import Packed
 
 # Starts a line on the worker's stderr that holds a log record or a warning, as JSON.
@@ -147,6 +148,7 @@ class TaskSpec(NamedTuple):
     part_limit: int | None = None
     wrapper: Callable[[Any], Adapter] | None = None  # ours, and importable
     files: FileTracking | None = None  # in a run that was given a `run_id`
+    takes_groups: bool = False  # It has a `batch_size`.
     is_durable: bool = False  # whether the run's store is
     outer_seed: str | None = None  # for `rng`, in a call that a seeded item made
 
@@ -174,6 +176,7 @@ class RunBatch(NamedTuple):
     blocks: Sequence[Block | None]
     inputs: Sequence[NodeResults]
     skipped: SkippedSteps | None = None
+    groups: Groups | None = None
 
 
 class BatchReport(NamedTuple):

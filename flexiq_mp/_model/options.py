@@ -89,6 +89,7 @@ class TaskKeywords(TypedDict, total=False):
     priority: int
     queue: str
     seed: int | None
+    batch_size: int | None
 
 
 @stored_name
@@ -102,6 +103,7 @@ class TaskOptions:
     priority: int = 0
     queue: str = DEFAULT_QUEUE
     seed: int | None = None
+    batch_size: int | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], others: Iterable[str] = ()) -> TaskOptions:
@@ -120,13 +122,14 @@ class TaskOptions:
             check_integer("priority", raw.priority),
             raw.queue,
             check_optional_integer("seed", raw.seed),
+            check_optional_integer("batch_size", raw.batch_size, 1),
         )
 
 
 _DEFAULTS = TaskOptions()
 
 _HINTS = {
-    "chunksize": "batches size themselves",
+    "chunksize": "batches size themselves; batch_size gives the function many items at once",
     "timeout": "use task_timeout",
     "retries": "use max_retries",
     "n_jobs": "use workers",

@@ -3,9 +3,35 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 Span = tuple[int, int]
+
+
+class Groups(NamedTuple):
+    """The groups of items that a function with a `batch_size` gets, one in each call.
+
+    A group ends at each multiple of `size`, and at each of the sorted `cuts` that failures made.
+    """
+
+    size: int
+    cuts: Sequence[int] = ()
+
+    def around(self, index: int) -> Span:
+        start, at = index - index % self.size, bisect_right(self.cuts, index)
+        return (
+            max(start, self.cuts[at - 1]) if at else start,
+            min([start + self.size, *self.cuts[at : at + 1]]),
+        )
+
+    def end_near(self, start: int, wanted: int) -> int:
+        """Return the last end of a group up to `wanted`, or else the first one after `start`."""
+        return max(self.around(wanted)[0], self.around(start)[1])
+
+    def within(self, start: int, stop: int) -> Groups:
+        cuts = self.cuts
+        return Groups(self.size, cuts[bisect_right(cuts, start) : bisect_left(cuts, stop)])
 
 
 class IndexSet:

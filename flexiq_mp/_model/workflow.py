@@ -131,6 +131,7 @@ class Workflow(ShownAsHtml):
             after: The one step whose result has the items: a list, tuple, range, array or
                 generator. A string, mapping, set, data frame or scalar fails the fan-out.
             max_children: More items than this fail the fan-out before any runs. None is no limit.
+            batch_size: `fn` gets a list of up to so many items, and returns as many results.
             max_retries: Further attempts after an exception or a timeout (default 0).
             retry_delay: Seconds before the first retry, doubling after that (default 0).
             task_timeout: Seconds that one attempt may take (default None, for no limit).
@@ -236,6 +237,8 @@ class Workflow(ShownAsHtml):
             check_choice("condition", condition, _CONDITIONS)
         except OptionError as error:
             raise WorkflowError(f"step {name!r}: {error}") from None
+        if step.plan.options.batch_size and step.plan.kind is not NodeKind.FAN_OUT:
+            raise WorkflowError(f"step {name!r}: batch_size is for a fan-out")
         if "[" in name:
             raise WorkflowError(f"step {name!r}: '[' is kept for the names of children")
         if name in self.steps:

@@ -37,7 +37,9 @@ class InFlightBatch:
     def revoke(self, last_seq: int, *, may_close: bool) -> BatchResult:
         """Hand back the items after the last one that the worker can have started."""
         self.is_revoked = True
-        returned = self._shorten_to(max(self.start, min(self.stop, self.index_of(last_seq) + 1)))
+        last = self.index_of(last_seq)
+        stop = self.batch.group_of(last)[1] if last >= self.batch.start else self.start
+        returned = self._shorten_to(max(self.start, min(self.stop, stop)))
         return BatchResult(may_close and self.stop == self.batch.start, returned=returned)
 
     def absorb(self, report: BatchReport) -> BatchResult:
@@ -61,8 +63,14 @@ class InFlightBatch:
         )
 
     def blame(self, seq: int, error: ErrorRecord, seconds: float, *, crashed: bool) -> BatchResult:
-        """Fail one item. The others run again, and for them this does not count as an attempt."""
+        """Fail one item. The others run again, and for them this does not count as an attempt.
+
+        If it was in a group, nobody knows yet which item is at fault, and the group is halved.
+        """
         at = self.index_of(seq)
+        start, stop = self.batch.group_of(at)
+        if stop - start > 1:
+            return self.abandon()._replace(halved_at=(start + stop) // 2)
         returned = [(a, b) for a, b in ((self.start, at), (at + 1, self.stop)) if a < b]
         return BatchResult(
             True, faults=[FailedAttempt(at, error, crashed)], returned=returned, seconds=seconds

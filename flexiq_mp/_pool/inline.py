@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
-from flexiq_mp._ipc.messages import BatchReport, Limits, RunBatch
+from flexiq_mp._ipc.messages import BatchReport, Limits
 from flexiq_mp._ipc.progress_page import ProgressPage
 from flexiq_mp._model.payloads import ErrorRecord
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._pool.in_flight import InFlightBatch
 from flexiq_mp._pool.protocol import Batch, Listener, PoolRun
 from flexiq_mp._pool.reactor import Reactor
-from flexiq_mp._worker.item_loop import ItemLoop
+from flexiq_mp._worker.loops import loop_class
 from flexiq_mp._worker.task import LoadedTask, file_tracker_for
 
 
@@ -94,8 +94,8 @@ class InlinePool:
             fatal = ErrorRecord("WorkerStartError", f"{spec.step!r} could not be loaded: {error}")
             send(BatchReport(batch.start, final=True, fatal=fatal))
             return
-        order = RunBatch(spec.key, flight.seq, batch.start, batch.stop, batch.blocks, batch.inputs)
-        run = ItemLoop(tasks[spec.key], order, flight.cell, send, None, KeyboardInterrupt)
+        order = batch.message(flight.seq, batch.blocks)
+        run = loop_class(order)(tasks[spec.key], order, flight.cell, send, None, KeyboardInterrupt)
         try:
             run.run()
         finally:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from flexiq_mp._ipc.messages import JobSpec, Limits, TaskSpec
+from flexiq_mp._ipc.messages import JobSpec, Limits, RunBatch, TaskSpec
 from flexiq_mp._model.payloads import Block, ErrorRecord, FailedAttempt, NodeResults, Payload
+from flexiq_mp._model.ranges import Groups, Span
 from flexiq_mp._pool.reactor import Reactor
 
 
@@ -36,6 +37,16 @@ class Batch:
     inputs: Sequence[NodeResults]
     steal_after: float
     is_trial: bool = False
+    groups: Groups | None = None
+
+    def group_of(self, index: int) -> Span:
+        """Return the items that the function gets together with this one."""
+        start, stop = self.groups.around(index) if self.groups else (index, index + 1)
+        return max(start, self.start), min(stop, self.stop)
+
+    def message(self, seq: int, blocks: Sequence[Block | None]) -> RunBatch:
+        key = self.task.key
+        return RunBatch(key, seq, self.start, self.stop, blocks, self.inputs, groups=self.groups)
 
 
 class BatchResult(NamedTuple):
@@ -53,6 +64,7 @@ class BatchResult(NamedTuple):
     seconds: float = 0.0  # since the batch started
     fatal: ErrorRecord | None = None  # no item of the task can run
     is_indexed: bool = False  # some item's random stream depended on its index
+    halved_at: int | None = None  # the middle of a returned group that crashed or overran
 
 
 class Listener(Protocol):

@@ -8,7 +8,6 @@ from flexiq_mp._ipc.messages import (
     Forget,
     Message,
     Open,
-    RunBatch,
 )
 from flexiq_mp._model.payloads import Block
 from flexiq_mp._pool.protocol import Batch
@@ -51,7 +50,7 @@ class SentCache:
         last_start = sent.last_blocks.get(task.key)
         blocks: list[Block | None] = [None if b.start == last_start else b for b in batch.blocks]
         sent.last_blocks[task.key] = batch.blocks[-1].start if blocks else None
-        messages.append(RunBatch(task.key, seq, batch.start, batch.stop, blocks, batch.inputs))
+        messages.append(batch.message(seq, blocks))
         return messages
 
     def forget(self, run: int) -> None:

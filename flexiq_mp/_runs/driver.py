@@ -149,7 +149,8 @@ class MapDriver:
         self, config: RunConfig, *, ordered: bool = True, failures_first: bool = False
     ) -> None:
         session, source, store = self.session, self.source, self.session.claim.store
-        node, done, is_sealed = store.read(queries.map_progress, session.claim.run)
+        node, done, is_sealed, plan = store.read(queries.map_progress, session.claim.run)
+        self._read_ahead.group_size = plan.options.batch_size or 1
         self.buffer = ResultBuffer(
             session, node, done, ordered=ordered, failures_first=failures_first
         )
@@ -252,7 +253,9 @@ class MapDriver:
         return bool(room)
 
     def expects_more(self) -> bool:
-        if self._delivered < self.source.position:
+        # After an error in the input, its last group will never be whole.
+        stranded = self.source.position % self._read_ahead.group_size if self._source_error else 0
+        if self._delivered < self.source.position - stranded:
             return True
         if self._source_error:
             raise self._source_error

@@ -23,6 +23,7 @@ class ReadAhead:
 
     def __init__(self, *, counts_results: bool) -> None:
         self._counts_results = counts_results
+        self.group_size = 1
         self._batch_size: int | None = None
         self._item_bytes = self._result_bytes = 1.0
 
@@ -51,7 +52,7 @@ class ReadAhead:
         else:
             wanted = max(_BATCHES_PER_SLOT * self._batch_size, _SLOW_ITEMS_PER_SLOT)
         affordable = int(_BYTES_PER_SLOT / (self._item_bytes + self._result_bytes))
-        limit = slots * max(_MIN_PER_SLOT, min(wanted, affordable, _MAX_PER_SLOT))
+        limit = slots * max(_MIN_PER_SLOT * self.group_size, min(wanted, affordable, _MAX_PER_SLOT))
         room = limit - outstanding
         return room if room > 0 and room >= limit // 5 else 0
 

@@ -206,7 +206,7 @@ class RunBuilder:
         if self.mode.is_durable:
             self._fingerprint[CODE] = digest(fn, "the function", self._libraries)
             decisive = {
-                "seed": options.seed,
+                "seed": _seed_of(options),
                 "map or starmap": str(kind),
                 **(result_affecting or {}),
             }
@@ -238,7 +238,7 @@ class RunBuilder:
                 self._fingerprint[CODE + name] = digest(fn, "the function", self._libraries)
                 place = [str(plan.kind), sorted(plan.after), plan.condition]
                 self._fingerprint[ARGUMENTS + name] = repr_values(
-                    {"seed": plan.options.seed, "its place in the graph": place}
+                    {"seed": _seed_of(plan.options), "its place in the graph": place}
                 ) | digest((args, sorted(kwargs.items())), STEP_ARGUMENTS, self._libraries)
         plans = [step.plan for step in workflow.steps.values()]
         return self._finish(RunKind.WORKFLOW, workflow.name, plans)
@@ -269,6 +269,12 @@ class RunBuilder:
             self._fingerprint,
         )
         return self
+
+
+def _seed_of(options: TaskOptions) -> object:
+    """Return what decides the items' random streams. A group has one stream for all its items."""
+    is_grouped = options.seed is not None and options.batch_size
+    return (options.seed, options.batch_size) if is_grouped else options.seed
 
 
 def _slug(name: str) -> str:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import heapq
 import random
 import zlib
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left, bisect_right, insort
 from collections import deque
 from typing import Any, NamedTuple
 
 from flexiq_mp._model.options import TaskOptions, Throttle
-from flexiq_mp._model.ranges import IndexSet, Span
+from flexiq_mp._model.ranges import Groups, IndexSet, Span
 from flexiq_mp._scheduling.backlog import Backlog, Rank
 from flexiq_mp._scheduling.sizing import BatchSizer
 
@@ -28,12 +28,27 @@ class Request:
         self.rank: Rank | None = None  # its place there, if it has one
         self.divisible = False
         self.closed = False
+        self._cuts: list[int] = []
+        self.groups = Groups(options.batch_size, self._cuts) if options.batch_size else None
         # Each chunk has its own age, or an endless input would starve every later request.
         self._ages: deque[tuple[int, int]] = deque()
 
     def note_items(self, stop: int, age: int) -> None:
         if not self._ages or stop > self._ages[-1][0]:
             self._ages.append((stop, age))
+
+    def cut_groups_at(self, *indices: int) -> None:
+        """Make a group start at each of these items from now on."""
+        for index in indices if self.groups else ():
+            insort(self._cuts, index)
+
+    def first_of(self, items: IndexSet, most: int) -> Span:
+        """Return the first `most` of these items, or the whole groups that come nearest to that."""
+        start, stop = items.first
+        if start + most >= stop:
+            return start, stop
+        end = self.groups.end_near(start, start + most) if self.groups else start + most
+        return start, min(stop, end)
 
     def current_rank(self) -> Rank | None:
         if not self.waiting:
@@ -94,9 +109,8 @@ class Parent:
         self.unassigned += span[1] - span[0]
 
     def take(self, most: int) -> Span:
-        items = self.pieces[0].items
-        start, stop = items.first
-        stop = min(stop, start + most)
+        _, request, items = self.pieces[0]
+        start, stop = request.first_of(items, most)
         items.remove(start, stop)
         if not items:
             del self.pieces[0]
@@ -155,8 +169,7 @@ class Receiver:
         self._enqueue(request)
 
     def take(self, request: Request, most: int) -> Span:
-        start, stop = request.waiting.first
-        stop = min(stop, start + most)
+        start, stop = request.first_of(request.waiting, most)
         request.waiting.remove(start, stop)
         self._enqueue(request)
         return start, stop

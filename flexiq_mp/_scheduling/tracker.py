@@ -77,6 +77,12 @@ class Node:
         return self.sealed and len(self.settled) == self.total
 
     @property
+    def ready_count(self) -> int:
+        """How many of its items may run. A group waits until it is whole."""
+        size = self.plan.options.batch_size
+        return self.total - self.total % size if size and not self.sealed else self.total
+
+    @property
     def may_run(self) -> bool:
         """Its condition, once every predecessor has settled."""
         if self.plan.condition == "on_success":
@@ -129,7 +135,7 @@ class Node:
 
     def unfinished(self) -> list[tuple[Span, float]]:
         """The items without an outcome, and the time before which each must not run."""
-        ready = IndexSet(self.settled.gaps(0, self.total))
+        ready = IndexSet(self.settled.gaps(0, self.ready_count))
         delayed = [(at, each.retry_at) for at, each in self.attempt_counts.items() if each.retry_at]
         for at, _ in delayed:
             ready.remove(at, at + 1)
@@ -202,12 +208,12 @@ class Tracker:
 
     def add_items(self, node: Node, chunk: ItemChunk) -> None:
         self._record(node, records.ItemsAdded(node.key, chunk))
-        node.sealed = chunk.last
+        start, node.sealed = node.ready_count, chunk.last
         if chunk.blocks:
-            start, node.total = node.total, chunk.blocks[-1].stop
+            node.total = chunk.blocks[-1].stop
             if chunk.reuse:
                 node.reuse(chunk.reuse)
-            self._offers += [ReadyRange(node, gap) for gap in node.settled.gaps(start, node.total)]
+        self._offers += [ReadyRange(node, x) for x in node.settled.gaps(start, node.ready_count)]
         self._check(node)
 
     def set_running(self, node: Node, spans: list[Span]) -> None:

@@ -93,12 +93,12 @@ def is_indexed(tx: Transaction, node: int) -> bool:
     return is_found or plan.options.seed is not None
 
 
-def map_progress(tx: Transaction, run: int) -> tuple[int, list[tuple[int, int]], bool]:
-    """Return a map's node, the items that have a result, and whether all items are stored."""
-    node, is_sealed, completed = tx.row(
-        "SELECT key, sealed, completed FROM nodes WHERE run = ?", run
+def map_progress(tx: Transaction, run: int) -> tuple[int, list[tuple[int, int]], bool, NodePlan]:
+    """Return a map's node, the items that have a result, whether all are stored, and its plan."""
+    node, is_sealed, completed, plan = tx.row(
+        "SELECT key, sealed, completed, plan FROM nodes WHERE run = ? AND position = 0", run
     )
-    return node, _result_spans(tx, node) if completed else [], bool(is_sealed)
+    return node, _result_spans(tx, node) if completed else [], bool(is_sealed), plan_from_json(plan)
 
 
 def fingerprint(tx: Transaction, run: int) -> dict[str, Mapping[str, str]]:

@@ -31,6 +31,7 @@ from flexiq_mp._model.file_stamps import (
     stamp_of,
 )
 from flexiq_mp._model.payloads import Block
+from flexiq_mp._pickling.packed import is_packed
 from flexiq_mp._worker import file_events
 from flexiq_mp._worker.call_shapes import finished
 from flexiq_mp._worker.file_caches import CacheWatch, Read
@@ -129,6 +130,32 @@ class FileTracker:
             return value
 
         return tracked
+
+    @contextlib.contextmanager
+    def group(self, pieces: Sequence[Sequence[Any]]) -> Iterator[None]:
+        """Track one call on many items. Each owns what it names, and all own the rest."""
+        named = [
+            paths_in(arguments_of(item) if self._is_starmap else (item,)) if may_name else {}
+            for items in pieces
+            for may_name in [items.may_name_files if is_packed(items) else self._probes_items]
+            for item in (items if may_name else range(len(items)))
+        ]
+        for each in filter(None, named):
+            self._name(each)
+        yield
+        with self._lock:
+            self._end_item()
+            if not self._notes or self._notes[-1][0] != (first := self.position()):
+                return
+            _, wrote, *fields = self._notes.pop()
+            starts = range(0, len(fields), 3)
+            stamps = {self._scope.absolute(fields[at]): fields[at : at + 3] for at in starts}
+            owned = [{self._resolve(spelled)[1] for spelled in each} for each in named]
+            common = stamps.keys() - set().union(*owned)
+            for index, own in enumerate(owned, first):
+                note = [field for path in own | common for field in stamps.get(path, ())]
+                if note or wrote:
+                    self._notes.append([index, wrote, *note])
 
     def name_paths_in(self, arguments: Iterable[Any]) -> None:
         """Make the paths among these arguments the running item's own."""

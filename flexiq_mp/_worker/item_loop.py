@@ -151,27 +151,18 @@ class ItemLoop:
         self._pid = os.getpid()
         self._began = time.perf_counter()
         self.retiring = False
+        self.fatal: ErrorRecord | None = None  # why no further item of the task may run
 
     def run(self) -> None:
-        """Run the items, block by block, until they end or the pool takes the rest back."""
-        batch, words, results = self._batch, self._page.words, self._results
+        """Run the items, until they end or the pool takes the rest back."""
+        results = self._results
         self._page.open_gate()
         running = self._task.running_batch(lambda: results.next_index)
         files = self._task.files
         tracking = files.tracking(lambda: results.next_index) if files else nullcontext()
         with running, self._task.own_randomness, self._task.streams, tracking:
-            for block in batch.blocks or [None]:
-                words[progress_page.STARTED_NS], words[progress_page.STEP] = time.monotonic_ns(), -1
-                words[progress_page.DECODING_SEQ] = batch.seq + results.next_index - batch.start
-                words[progress_page.PHASE] = progress_page.DECODING
-                common_type = self._run_items(
-                    *self._task.items(batch, block, results.next_index, self._page)
-                )
-                words[progress_page.PHASE] = progress_page.REPORTING
-                with self._results_lock:
-                    results.pack_and_clear(common_type)  # while they are still in the CPU's cache
-                if self.retiring or self._page.is_revoked(batch.seq):
-                    break
+            self._run_blocks()
+            self._page.words[progress_page.PHASE] = progress_page.REPORTING
 
     def report(self, *, final: bool) -> None:
         """Send what has finished. A second thread calls this while a long item runs."""
@@ -192,10 +183,33 @@ class ItemLoop:
                         faults,
                         parts,
                         seconds,
+                        self.fatal if final else None,
                         retiring=retiring,
                         is_indexed=self._task.is_indexed,
                     )
                 )
+
+    def _run_blocks(self) -> None:
+        batch, results = self._batch, self._results
+        for block in batch.blocks or [None]:
+            common_type = self._run_items(*self._read(block, results.next_index, batch.stop))
+            self._page.words[progress_page.PHASE] = progress_page.REPORTING
+            with self._results_lock:
+                results.pack_and_clear(common_type)  # while they are still in the CPU's cache
+            if self.retiring or self._page.is_revoked(batch.seq):
+                break
+
+    def _seq_of(self, index: int) -> int:
+        return self._batch.seq + index - self._batch.start
+
+    def _read(
+        self, block: Block | None, start: int, stop: int
+    ) -> tuple[Sequence[Any], dict[int, BaseException]]:
+        words = self._page.words
+        words[progress_page.STARTED_NS], words[progress_page.STEP] = time.monotonic_ns(), -1
+        words[progress_page.DECODING_SEQ] = self._seq_of(start)
+        words[progress_page.PHASE] = progress_page.DECODING
+        return self._task.items(self._batch, block, start, stop, self._page)
 
     def _run_items(self, items: Sequence[Any], broken: dict[int, BaseException]) -> type | None:
         """Run one block's items, and return the type that all results share, if it is known.
@@ -246,7 +260,7 @@ class ItemLoop:
     ) -> Iterator[tuple[Sequence[Any], Iterable[int]]]:
         """Yield each strip of the items, with the positions in it to run."""
         page, start = self._page, self._results.next_index
-        seq = self._batch.seq + start - self._batch.start
+        seq = self._seq_of(start)
         page.words[progress_page.STARTED_NS] = time.monotonic_ns()
         page.publish(seq)
         page.words[progress_page.PHASE] = progress_page.RUNNING

@@ -27,6 +27,7 @@ from flexiq_mp._platform import children
 from flexiq_mp._worker import capture, global_streams
 from flexiq_mp._worker.environment import WorkerEnvironment
 from flexiq_mp._worker.item_loop import ItemLoop
+from flexiq_mp._worker.loops import loop_class
 from flexiq_mp._worker.recycling import RecyclePolicy
 from flexiq_mp._worker.task import LoadedTask, file_tracker_for
 from flexiq_mp._world import parts
@@ -105,7 +106,7 @@ class MessageHandler:
         batch = batch._replace(blocks=blocks)
         self._environment.modules.note_imports()
         if loaded := self._prepare(run, spec, batch):
-            self._loop = loop = ItemLoop(
+            self._loop = loop = loop_class(batch)(
                 loaded, batch, self._page, self._send, self._should_recycle
             )
             loop.run()

@@ -57,8 +57,10 @@ class LoadedTask:
         self.streams = serializer.streams
         self.streams.start_task(is_for_futures=spec.kind == "calls")
         self.parts: Sequence[Block] | str | None = None
-        self._call = self._call_step if self.is_step else self._item_call(function)
-        self.adapter = spec.wrapper(self._call) if spec.wrapper else None
+        self.call = self._call_step if self.is_step else self._item_call(function)
+        self.ready_result: Any = None  # of one item of a group, on its way through the adapter
+        adapted = (lambda _: self.ready_result) if spec.takes_groups else self.call
+        self.adapter = spec.wrapper(adapted) if spec.wrapper else None
         self.safe_type = self.adapter.safe_type if self.adapter else None
         # A map's node is named after its function, and renaming that should change nothing.
         self._step = "" if spec.kind.endswith("map") else spec.step
@@ -128,9 +130,9 @@ class LoadedTask:
         return RunningBatch(seed, self._step, index)
 
     def items(
-        self, batch: RunBatch, block: Block | None, start: int, page: ProgressPage
+        self, batch: RunBatch, block: Block | None, start: int, stop: int, page: ProgressPage
     ) -> tuple[Sequence[Any], dict[int, BaseException]]:
-        """Return the block's items from `start` on, and by index the errors of unreadable ones.
+        """Return the block's items from `start` to `stop`, and by index the errors of unreadable ones.
 
         A step has no block. Its one item is the results of the steps that it reads.
         """
@@ -149,14 +151,14 @@ class LoadedTask:
             self._repeated = self.streams.take_repeated()
         self.separate_global_streams()
         values, broken = self._decoded
-        self._unused_from = stop = min(block.stop, batch.stop)
+        self._unused_from = stop = min(block.stop, stop)
         is_whole = stop - start == len(values)
         return values if is_whole else values[start - block.start : stop - block.start], broken
 
     def prepare(self, items: Sequence[Any]) -> tuple[Sequence[Any], Callable[[Any], Any]]:
         """Return an argument for each of these items, and the function to call on each."""
         names_files = items.may_name_files if is_packed(items) else not self.adapter
-        arguments, call = self.adapter.prepare(items) if self.adapter else (items, self._call)
+        arguments, call = self.adapter.prepare(items) if self.adapter else (items, self.call)
         return arguments, self.files.wrap(call, items) if self.files and names_files else call
 
     def _call_step(self, inputs: Any) -> Any:
