@@ -82,13 +82,16 @@ def name_of(fn: Callable[..., Any]) -> str:
     return str(getattr(fn, "__name__", type(fn).__name__)).replace("[", "(").replace("]", ")")
 
 
-class TaskKeywords(TypedDict, total=False):
+class StepKeywords(TypedDict, total=False):
     max_retries: int
     retry_delay: float
     task_timeout: float | None
     priority: int
     queue: str
     seed: int | None
+
+
+class TaskKeywords(StepKeywords, total=False):
     batch_size: int | None
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self, Unpack
 
 from flexiq_mp._model.html import ShownAsHtml
 from flexiq_mp._model.options import (
+    StepKeywords,
     TaskKeywords,
     TaskOptions,
     check_callable,
@@ -68,7 +69,7 @@ class Workflow(ShownAsHtml):
         kwargs: Mapping[str, Any] | None = None,
         after: str | Iterable[str] = (),
         condition: str = "on_success",
-        **options: Unpack[TaskKeywords],
+        **options: Unpack[StepKeywords],
     ) -> Self:
         """Add a step that calls `fn(*args, **kwargs)` once, and return the workflow.
 
@@ -158,7 +159,7 @@ class Workflow(ShownAsHtml):
         *,
         after: str | Iterable[str] = (),
         condition: str = "on_success",
-        **options: Unpack[TaskKeywords],
+        **options: Unpack[StepKeywords],
     ) -> Self:
         """Add a step that calls `fn(results)` with a fan-out's results, and return the workflow.
 

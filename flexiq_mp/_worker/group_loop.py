@@ -68,7 +68,7 @@ class GroupLoop(ItemLoop):
         if not self.fatal:
             self._run_group(middle, stop)
 
-    def _call(self, pieces: list[Sequence[Any]], start: int) -> Any:
+    def _call(self, pieces: list[Any], start: int) -> Any:
         task, first = self._task, pieces[0]
         items = first.as_batch(pieces[1:]) if is_packed(first) else [i for p in pieces for i in p]
         if task.needs_seeding:

@@ -132,7 +132,7 @@ class LoadedTask:
     def items(
         self, batch: RunBatch, block: Block | None, start: int, stop: int, page: ProgressPage
     ) -> tuple[Sequence[Any], dict[int, BaseException]]:
-        """Return the block's items from `start` to `stop`, and by index the errors of unreadable ones.
+        """Return the block's items from `start` to `stop`, and the unreadable ones' errors.
 
         A step has no block. Its one item is the results of the steps that it reads.
         """
