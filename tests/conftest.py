@@ -81,3 +81,9 @@ def no_leaked_process(tmp_path, monkeypatch):
         for process in strays:
             process.kill()
         pytest.fail(f"leaked processes: {commands}")
+
+
+@pytest.fixture
+def without_links(monkeypatch):
+    """Send large results through the caller, as on Dask or where files cannot be linked."""
+    monkeypatch.setattr("flexiq_mp._store.blob_store.FileBlobStore.nearest_folder", lambda _: "")

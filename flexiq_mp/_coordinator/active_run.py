@@ -143,6 +143,7 @@ class ActiveRun:
                 self.session.config.adapter,
                 takes_groups=bool(plan.options.batch_size),
                 is_durable=self.store.is_durable,
+                blob_folder=self.store.blob_folder,
                 outer_seed=self.session.config.outer_seed,
                 files=self._file_tracking(tx, node),
             )

@@ -150,6 +150,7 @@ class TaskSpec(NamedTuple):
     files: FileTracking | None = None  # in a run that was given a `run_id`
     takes_groups: bool = False  # It has a `batch_size`.
     is_durable: bool = False  # whether the run's store is
+    blob_folder: str = ""  # the store's, for a worker on this machine
     outer_seed: str | None = None  # for `rng`, in a call that a seeded item made
 
 

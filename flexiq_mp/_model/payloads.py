@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flexiq_mp._platform.blobs import Blob
 
@@ -16,10 +16,26 @@ class Payload(NamedTuple):
     lost: str = ""  # why the store no longer has the bytes
     checksum: int | None = None  # of one that is bound for a durable store
     files: bytes = b""  # for results: notes on the files that their items used
+    is_linkable: bool = False  # Its blob was written on a store's disk, and needs no copy.
+    attached: Sequence[Payload] | None = None  # see `WithPayloads`
 
     @property
     def size(self) -> int:
-        return len(self.data) + (self.blob.size if self.blob else 0)
+        size = len(self.data) + (self.blob.size if self.blob else 0)
+        return size + sum(each.size for each in self.attached) if self.attached else size
+
+
+class WithPayloads:
+    """A result of one of our own tasks, with payloads that go to its consumer without a copy.
+
+    A store keeps only `value`, so this is for a temporary run that is read as it goes.
+    """
+
+    __slots__ = ("payloads", "value")
+
+    def __init__(self, value: Any, payloads: Sequence[Payload]) -> None:
+        self.value = value
+        self.payloads = payloads
 
 
 class Block(NamedTuple):

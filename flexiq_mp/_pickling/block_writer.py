@@ -60,7 +60,7 @@ class BlockWriter:
             pickler = self._new_pickler()
             pickler.sink.limit = LARGE
             if self._append(pickler, values[at:stop]):
-                yield Block(origin + at, origin + stop, origin + at, pickler.sink.payload())
+                yield Block(origin + at, origin + stop, origin + at, pickler.sink.block_payload())
                 return
         while at < stop:
             try:
@@ -94,7 +94,7 @@ class BlockWriter:
         pickler = self._new_pickler()
         if type(values) in (range, array):
             pickler.dump(values[first:stop])
-            return stop - first, pickler.sink.payload()
+            return stop - first, pickler.sink.block_payload()
         try:
             pickler.dump(self._slice(values[first : first + 1]))
         except PICKLING_ERRORS as cause:
@@ -102,7 +102,7 @@ class BlockWriter:
         stop = self._extend(pickler, values, first + 1, stop)
         self._sent_buffers += pickler.sink.owners
         del self._sent_buffers[:-_MAX_SHARED_BUFFERS]
-        return stop - first, pickler.sink.payload()
+        return stop - first, pickler.sink.block_payload()
 
     def _extend(self, pickler: ValuePickler, values: Sequence[Any], at: int, stop: int) -> int:
         """Add ever longer slices while they fit, and return the position after the last."""

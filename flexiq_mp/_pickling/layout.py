@@ -35,6 +35,7 @@ from flexiq_mp.errors import StoreError
 
 LARGE = 256 << 10  # a buffer of this size always goes in the blob
 _MAX_INLINE_BYTES = 768 << 10
+_MIN_LINKED_BYTES = 192 << 10  # A smaller block is quicker through a socket and into a pack.
 _MIN_SECTION_BYTES = 4 << 10
 _ALIGNMENT = 64
 
@@ -44,9 +45,10 @@ class SizeLimitReached(BaseException):
 
 
 class Destination(Protocol):
-    """Tells a sink whether its payloads are bound for a durable store."""
+    """Tells a sink whether its payloads are bound for a durable store, and where its disk is."""
 
     is_durable: bool
+    blob_folder: str
 
 
 class PickleBuffers:
@@ -99,12 +101,24 @@ class PickleBuffers:
         if not self.buffers and self.size <= _MAX_INLINE_BYTES:
             data = b"".join(self.chunks)
             return Payload(data, checksum=self._checksum([data]))
+        pieces = self._blob_pieces()
+        return Payload(b"", Blob.write(pieces), checksum=self._checksum(pieces))
+
+    def block_payload(self) -> Payload:
+        """Make a payload of items or results. A large one goes straight to its store's disk."""
+        if self.size >= _MIN_LINKED_BYTES and self.destination and self.destination.blob_folder:
+            pieces = self._blob_pieces()
+            if blob := Blob.write_in(self.destination.blob_folder, pieces):
+                return Payload(b"", blob, checksum=self._checksum(pieces), is_linkable=True)
+        return self.payload()
+
+    def _blob_pieces(self) -> list[Chunk]:
         lengths = [sum(map(len, self.chunks)), *map(len, self.buffers)]
         table = struct.pack(f"<{len(lengths) + 1}Q", len(lengths), *lengths)
         pieces: list[Chunk] = [table, _padding(len(table)), *self.chunks, _padding(lengths[0])]
         for buffer in self.buffers:
             pieces += buffer, _padding(len(buffer))
-        return Payload(b"", Blob.write(pieces), checksum=self._checksum(pieces))
+        return pieces
 
     def _checksum(self, pieces: Iterable[Chunk]) -> int | None:
         if not (self.destination and self.destination.is_durable):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-from flexiq_mp._model.payloads import Block, ErrorRecord, Payload
+from flexiq_mp._model.payloads import Block, ErrorRecord, Payload, WithPayloads
 from flexiq_mp._pickling import error_records, generators
 from flexiq_mp._pickling.block_writer import BlockWriter
 from flexiq_mp._pickling.error_records import TracebackFormatter
@@ -64,6 +64,14 @@ class Serializer:
         The variables in `initialized` win over the globals that are shipped.
         """
         return cls(DefinitionRegistry(stored, initialized))
+
+    @classmethod
+    def for_store(cls, blob_folder: str) -> Serializer:
+        """Make a serializer of plain data for the store that has this `Store.blob_folder`."""
+        serializer = cls.worker(lambda name: None)
+        serializer.registry.is_durable = bool(blob_folder)
+        serializer.registry.blob_folder = blob_folder
+        return serializer
 
     def close(self) -> None:
         """Free what a worker's serializer loaded. Drop its functions, and `module`, before this."""
@@ -145,7 +153,7 @@ class Serializer:
             pickler.dump(values)
         except PICKLING_ERRORS as cause:
             raise failure("pickle the values", cause) from cause
-        return Block(start, start + len(values), start, pickler.sink.payload())
+        return Block(start, start + len(values), start, pickler.sink.block_payload())
 
     def blocks_sharing_arrays(self, values: Sequence[Any], start: int) -> list[Block]:
         """Cut the user's objects into blocks, sending large arrays that recur only once."""
@@ -173,6 +181,8 @@ class Serializer:
             if stop == sys.maxsize:
                 raise error from cause
             return [None] * (stop - start), dict.fromkeys(range(start, stop), error)
+        if payload.attached is not None:
+            values = [WithPayloads(values[0], payload.attached)]
         if stop - start != len(values):
             values = values[start - origin : stop - origin]
         return values, {origin + at: e for at, e in broken.items() if start <= origin + at < stop}

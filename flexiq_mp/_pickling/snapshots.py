@@ -13,6 +13,7 @@ from enum import Enum
 from gc import get_referents
 from typing import Any
 
+from flexiq_mp._model.payloads import WithPayloads
 from flexiq_mp._pickling.by_value.standard import is_small_plain_array
 from flexiq_mp._pickling.generators import ITEM
 from flexiq_mp._pickling.layout import LARGE
@@ -110,6 +111,9 @@ class Snapshotter:
     def freeze(self, value: object) -> bytearray | LargeSnapshot:
         """Take a snapshot by pickling."""
         self.has_pickles = True
+        attached = None
+        if type(value) is WithPayloads:
+            value, attached = value.value, value.payloads
         try:
             pickler = self._idle.pop()
         except IndexError:
@@ -117,8 +121,8 @@ class Snapshotter:
         sink, pickler.holder = pickler.sink, (ITEM, value)
         try:
             pickler.dump([value])
-            if sink.size >= LARGE:
-                return LargeSnapshot(sink.payload())
+            if sink.size >= LARGE or attached is not None:
+                return LargeSnapshot(sink.block_payload()._replace(attached=attached))
         except PICKLING_ERRORS as cause:
             raise failure(f"pickle a value of type {type(value).__name__}", cause) from cause
         frozen = bytearray().join(sink.chunks)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import _thread
+import contextlib
 import mmap
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from flexiq_mp._platform import at_fork, posix
@@ -18,10 +20,12 @@ _COPY_STEP = 8 << 20
 _MIN_MAPPING_SIZE = 128 << 10
 _MAX_MAPPINGS = 16_384  # a quarter of Linux's default vm.max_map_count
 _MIN_OVERFLOW_FILE_SIZE = 64 << 20
+_MAX_UNSYNCED_FILES = 4
 
 # What blobs hold, to keep within the system's limits. Any thread adds and removes, atomically.
 _descriptors: set[int] = set()
 _mappings: set[Callable[[], object]] = set()
+_sync_permits = threading.Semaphore(_MAX_UNSYNCED_FILES)
 
 
 class _File:
@@ -32,7 +36,7 @@ class _File:
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        self.reserved = 0
+        self.reserved = _PAGE  # in a shared file; so a blob at offset 0 has its file to itself
         _descriptors.add(fd)
 
     # The defaults outlast the module's globals at exit.
@@ -89,6 +93,27 @@ class Blob:
         return cls._from_chunks(views, sum(map(len, views)))
 
     @classmethod
+    def write_in(cls, folder: str, chunks: Sequence[Chunk]) -> Blob | None:
+        """Write a nameless file in `folder` for `link`, and sync it on another thread.
+
+        Return None if that folder cannot have such a file, or has no room for it.
+        """
+        if _spare_descriptors() <= 0 or (fd := posix.linkable_file(folder)) is None:
+            return None
+        file = _File(fd)
+        try:
+            size = _write_at(fd, chunks, 0)
+        except OSError:
+            return None
+        _sync_permits.acquire()  # A writer must not get far ahead of its disk.
+        try:
+            # Not a `threading.Thread`, which tasks would see and the exit would wait for.
+            _thread.start_new_thread(_sync, (file,))
+        except RuntimeError:  # There is no thread to be had.
+            _sync(file)
+        return cls(file, 0, size)
+
+    @classmethod
     def adopt(cls, fd: int, offset: int, size: int) -> Blob:
         """Take over a descriptor, which the caller must not use or close afterwards."""
         blob = cls(_File(fd), offset, size)
@@ -120,6 +145,11 @@ class Blob:
         file = self._checked_file()
         lead = self.offset % _PAGE
         return _map_privately(file.fd, self.offset - lead, lead + self.size)[lead:]
+
+    def link(self, path: str) -> bool:
+        """Try to give the blob's own nameless file a name, and return whether that worked."""
+        source = self._source
+        return isinstance(source, _File) and not self.offset and posix.link_file(source.fd, path)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Copy the bytes to a new file that only its owner can read, and sync it."""
@@ -160,9 +190,16 @@ def _unlinked_file() -> _File:
     return _File(posix.nameless_file())
 
 
-def _write_at(fd: int, chunks: Iterable[Chunk], offset: int) -> None:
+def _write_at(fd: int, chunks: Iterable[Chunk], offset: int) -> int:
     for chunk in chunks:
         offset = posix.write_at(fd, chunk, offset)
+    return offset
+
+
+def _sync(file: _File) -> None:
+    with contextlib.suppress(OSError):  # What the disk lost fails its checksum later.
+        posix.sync_file(file.fd)
+    _sync_permits.release()
 
 
 def _map_privately(fd: int, offset: int, size: int) -> memoryview:

@@ -67,16 +67,35 @@ def nameless_file(folder: str | None = None, mode: int = 0o600) -> int:
 
     It lies in `folder`, or by default with the other temporary files.
     """
-    if sys.platform == "linux":
-        # Not `tempfile`: it tries the folder out with a named file, and conda's builds of Python
-        # lack this constant, without which it names every file for an instant.
-        flags = getattr(os, "O_TMPFILE", 0o20000000 | os.O_DIRECTORY) | os.O_RDWR
-        with contextlib.suppress(OSError):  # Not every file system can.
-            return os.open(folder or _temporary_folder(), flags, mode)
+    # Not `tempfile` first: it tries the folder out with a named file.
+    if (descriptor := linkable_file(folder or _temporary_folder(), mode)) is not None:
+        return descriptor
     import tempfile
 
     with tempfile.TemporaryFile(dir=folder) as file:
         return os.dup(file.fileno())
+
+
+def linkable_file(folder: str, mode: int = 0o600) -> int | None:
+    """Open a new file in `folder` that has no name until `link_file` gives it one.
+
+    Return None if the system or the file system cannot do that.
+    """
+    if sys.platform == "linux":
+        flag = getattr(os, "O_TMPFILE", 0o20000000 | os.O_DIRECTORY)  # conda's builds lack it
+        with contextlib.suppress(OSError):
+            return os.open(folder, flag | os.O_RDWR, mode)
+    return None
+
+
+def link_file(descriptor: int, path: str) -> bool:
+    """Try to give an open file a new name, an absolute path, and return whether that worked."""
+    try:
+        # Naming a folder, which an absolute path ignores, makes Python follow the /proc link.
+        os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)
+    except OSError:
+        return False
+    return True
 
 
 def temporary_room() -> int:

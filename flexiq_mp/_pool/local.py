@@ -13,6 +13,7 @@ from flexiq_mp._pool.reactor import Reactor, Timer
 from flexiq_mp._pool.supervisor import Supervisor
 
 _OTHER_DESCRIPTORS = 128
+_BLOB_DESCRIPTORS_PER_WORKER = 32  # Blobs may use a quarter, and are copied beyond that.
 _FORGET_DELAY_SECONDS = 0.02  # The next batch, if it comes soon, takes the message along.
 
 
@@ -28,7 +29,8 @@ class LocalPool:
         self._forget_timer: Timer | None = None
 
     def open(self, reactor: Reactor, listener: Listener, limits: Limits) -> None:
-        _platform.allow_descriptors(self._size * DESCRIPTORS_PER_WORKER + _OTHER_DESCRIPTORS)
+        per_worker = DESCRIPTORS_PER_WORKER + _BLOB_DESCRIPTORS_PER_WORKER
+        _platform.allow_descriptors(self._size * per_worker + _OTHER_DESCRIPTORS)
         self._reactor = reactor
         self._supervisors = [
             Supervisor(reactor, listener, limits, self._hazards) for _ in range(self._size)

@@ -4,6 +4,9 @@ A blob has a file of its own. Blocks of middling size are appended to shared fil
 in SQLite each byte would be written twice, page by page, at four times the cost. Each run has one
 folder.
 
+A worker writes a large block to a nameless file on the store's disk, and syncs it itself. Such a
+file is only linked, and no commit waits for it: if a power cut takes it, its checksum tells.
+
 The two classes have the same methods, which `FileBlobStore` describes. Both are used under the
 store's lock.
 """
@@ -48,7 +51,7 @@ class TempBlobStore:
         self._blocks: dict[str, bytes] = {}
         self._room = _MAX_IN_MEMORY
 
-    def put(self, folder: str, blob: Blob) -> str:
+    def put(self, folder: str, blob: Blob, *, is_linkable: bool) -> str:
         name = _new_name(folder)
         self._blobs[name] = blob
         return name
@@ -77,6 +80,9 @@ class TempBlobStore:
     def sync(self) -> None:
         """Do nothing, as nothing outlives the process."""
 
+    def sync_links(self) -> None:
+        """Do nothing, as nothing is linked."""
+
     def rollback(self, name: str, offset: int) -> None:
         self.remove_dropped([name])
 
@@ -94,6 +100,9 @@ class TempBlobStore:
     def folder_path(self, folder: str) -> str:
         return ""
 
+    def nearest_folder(self) -> str:
+        return ""
+
 
 class FileBlobStore:
     """The blob store of a durable store: files in its `-blobs` folder.
@@ -108,12 +117,16 @@ class FileBlobStore:
         self._database = database
         self._root = f"{database}-blobs"
         self._unsynced: dict[str, None] = {}  # an ordered set of paths
+        self._linked_in: set[str] = set()  # folders with new links; a side thread empties it
 
-    def put(self, folder: str, blob: Blob) -> str:
-        """Copy a blob to a new file, and return that file's name."""
-        self._prepare_folder(folder)
-        name = _new_name(folder)
-        blob.save(self._path(name))
+    def put(self, folder: str, blob: Blob, *, is_linkable: bool) -> str:
+        """Link a blob's file or else copy it, and return the new name."""
+        directory, name = self._make_folder(folder), _new_name(folder)
+        if is_linkable and blob.link(self._path(name)):
+            self._linked_in.add(directory)
+        else:
+            blob.save(self._path(name))
+            self._unsynced[directory] = None
         return name
 
     def get(self, name: str) -> Blob:
@@ -124,7 +137,7 @@ class FileBlobStore:
         if last and self._has_room_after(last):
             name, end = last.name, last.offset + last.size
         else:
-            self._prepare_folder(folder)
+            self._unsynced[self._make_folder(folder)] = None
             number = int(last.name.partition(PACK)[2][:8], 16) + 1 if last else 0
             name, end = _new_name(folder, f"{PACK}{number:08x}"), 0
         path = self._path(name)
@@ -156,6 +169,13 @@ class FileBlobStore:
             with contextlib.suppress(FileNotFoundError):  # from a transaction that failed
                 _platform.sync_path(path)
         self._unsynced.clear()
+
+    def sync_links(self) -> None:
+        """Put the names of linked files on disk, ahead of a checkpoint. Any thread may."""
+        with contextlib.suppress(KeyError):
+            for _ in range(len(self._linked_in)):
+                with contextlib.suppress(OSError):  # The run may have been deleted.
+                    _platform.sync_path(self._linked_in.pop())
 
     def rollback(self, name: str, offset: int) -> None:
         """Undo a write whose transaction failed, which gives a full disk its room back."""
@@ -191,13 +211,18 @@ class FileBlobStore:
     def folder_path(self, folder: str) -> str:
         return self._path(folder)
 
-    def _prepare_folder(self, folder: str) -> None:
-        """Create a run's folder if need be, and note that it has to be synced."""
-        for each in (self._root, self._path(folder)):
+    def nearest_folder(self) -> str:
+        """Return a folder that exists, on the disk where this store's files are or will be."""
+        return self._root if os.path.isdir(self._root) else os.path.dirname(self._root)
+
+    def _make_folder(self, folder: str) -> str:
+        """Create a run's folder if need be, and return its path."""
+        path = self._path(folder)
+        for each in () if os.path.isdir(path) else (self._root, path):
             if not os.path.isdir(each):
                 os.makedirs(each, 0o700, exist_ok=True)
                 self._unsynced[os.path.dirname(each)] = None
-        self._unsynced[self._path(folder)] = None
+        return path
 
     def _has_room_after(self, last: Place) -> bool:
         """Tell whether the pack of `last` can be appended to.

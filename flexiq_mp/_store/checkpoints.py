@@ -28,9 +28,10 @@ class Checkpointer:
     Its methods are called under the store's lock. Only `_checkpoint` runs on the side thread.
     """
 
-    def __init__(self, path: str, run_locks: RunLocks) -> None:
+    def __init__(self, path: str, run_locks: RunLocks, sync_files: Callable[[], None]) -> None:
         self._path = path
         self._run_locks = run_locks
+        self._sync_files = sync_files  # those that commits have named without waiting for them
         self._uncopied_bytes = 0
         self._lock_token: object | None = None  # set while the writer holds the checkpoint lock
         self._is_open = True
@@ -91,6 +92,7 @@ class Checkpointer:
         with self._working:
             try:
                 if self._is_open and os.path.exists(self._path):
+                    self._sync_files()
                     with contextlib.closing(sqlite3.connect(self._path)) as connection:
                         connection.execute("PRAGMA wal_checkpoint(PASSIVE)")
             except sqlite3.Error:

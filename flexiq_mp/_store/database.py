@@ -87,6 +87,11 @@ class Store:
     def is_durable(self) -> bool:
         return self.path is not None
 
+    @property
+    def blob_folder(self) -> str:
+        """Where any local process may write blobs that this store takes without a copy, or ""."""
+        return self._blob_store.nearest_folder()
+
     def read(
         self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
@@ -153,6 +158,7 @@ class Store:
         checkpointer, self._checkpointer = self._checkpointer, None
         if checkpointer:
             checkpointer.stop()
+            self._blob_store.sync_links()
         if self._locks:
             self._locks.close(connection.close)
         else:
@@ -209,7 +215,7 @@ class Store:
 
     def _get_checkpointer(self) -> Checkpointer | None:
         if self.path and not self._checkpointer:
-            self._checkpointer = Checkpointer(self.path, self.owners)
+            self._checkpointer = Checkpointer(self.path, self.owners, self._blob_store.sync_links)
         return self._checkpointer
 
     def _vacuum(self, tx: Transaction) -> None:

@@ -13,7 +13,9 @@ from flexiq_mp._model.payloads import ErrorRecord, Payload
 from flexiq_mp._pickling.layout import checksum_of, open_payload
 from flexiq_mp._store.blob_store import PACK, FileBlobStore, Place, TempBlobStore
 
-_PLACE_BYTES = 64  # counted for a packed payload's row, so that packing leads to checkpoints too
+_PLACE_BYTES = (
+    64  # counted for the row of a payload in a file, so that these lead to checkpoints too
+)
 _FAILED = -1  # replaces a checksum that did not match, so that trusting readers know it too
 
 
@@ -66,8 +68,10 @@ class Transaction:
         """Store a payload of a run, and return its key."""
         name = size = None
         self.written += len(payload.data)
-        if payload.blob:
-            name, size = self.blob_store.put(self.folder(run), payload.blob), payload.blob.size
+        if blob := payload.blob:
+            name = self.blob_store.put(self.folder(run), blob, is_linkable=payload.is_linkable)
+            size = blob.size
+            self.written += _PLACE_BYTES
             self.file_writes.append((name, 0))
         return self.run(
             "INSERT INTO parcels (blob, size, data, checksum) VALUES (?, ?, ?, ?)",

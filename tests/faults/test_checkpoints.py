@@ -12,7 +12,7 @@ def _all_bytes_go_through_the_wal(monkeypatch):
     monkeypatch.setattr(FileBlobStore, "worth_packing", sys.maxsize)
 
 
-def test_the_wal_stays_bounded_under_a_busy_writer():
+def test_the_wal_stays_bounded_under_a_busy_writer(without_links):
     results = fq.imap(bytes, [100_000] * 3000, store="job.db")
     largest = max(os.path.getsize("job.db-wal") for _ in results)
     assert largest < 150 << 20

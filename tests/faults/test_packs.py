@@ -12,6 +12,7 @@ import flexiq_mp as fq
 from flexiq_mp._store import blob_store
 
 SIZE = 300_000
+pytestmark = pytest.mark.usefixtures("without_links")
 
 
 def filled(byte):

@@ -50,18 +50,24 @@ def test_a_long_transaction_elsewhere_only_delays_a_run():
 
 
 FILLING = """
-    import resource, sys
+    import os, resource, sys
     from support import note
     import flexiq_mp as fq
 
     size, room = map(int, sys.argv[1:])
 
+    def unwritable_here(folder, mode=0):
+        return os.open(os.devnull, os.O_RDONLY) if folder == os.getcwd() else None
+
     def task(x):
+        if "FULL" in os.environ:  # The worker's own writes to the store's disk fail too.
+            sys.modules["flexiq_mp._platform.posix"].linkable_file = unwritable_here
         note("ran", x)
         return bytes([x]) * (size if x > 5 else 1)
 
     fq.map(abs, [0], workers=1)  # A worker from before the limit, so that only the store is full.
     if room:
+        os.environ["FULL"] = "1"
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
     results = fq.imap(task, range(40), run_id="job", store="job.db", workers=1)
     try:

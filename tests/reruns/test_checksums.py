@@ -63,7 +63,9 @@ def stored_run():
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("place", SIZES)
-def test_a_damaged_result_is_refused_and_then_computed_again(place, workers):
+def test_a_damaged_result_is_refused_and_then_computed_again(place, workers, request):
+    if place == "pack":
+        request.getfixturevalue("without_links")
     items = [b"a" * SIZES[place]]
     options = {"store": "s.db", "run_id": "r", "workers": workers}
     fq.map(logged, items, **options)

@@ -12,7 +12,7 @@ from typing import IO
 
 from flexiq_mp._formats.files.compression import open_compressed
 from flexiq_mp._formats.files.suffixes import compression_of, numbered
-from flexiq_mp._platform import nameless_file, start_write_back, sync_file
+from flexiq_mp._platform import link_file, nameless_file, start_write_back, sync_file
 from flexiq_mp.errors import CsvError
 
 COMPRESSION_BLOCK_SIZE = 256 * 1024
@@ -128,12 +128,12 @@ def _publish(file: IO[bytes], path: str) -> None:
     """Give a nameless file its name in one step."""
     _keep_access(file, path)
     sync_file(file.fileno())
-    if _link(file, path):
+    if link_file(file.fileno(), path):
         return
     # Only a rename replaces a file, and that takes a name, if only for an instant.
     temporary = os.path.join(os.path.dirname(path), f".flexiq-mp-{secrets.token_hex(8)}")
     try:
-        if not _link(file, temporary):
+        if not link_file(file.fileno(), temporary):
             with open(temporary, "xb") as copy:
                 _keep_access(copy, path)
                 file.seek(0)
@@ -144,16 +144,6 @@ def _publish(file: IO[bytes], path: str) -> None:
     finally:
         with suppress(FileNotFoundError):
             os.unlink(temporary)
-
-
-def _link(file: IO[bytes], path: str) -> bool:
-    """Try to link an open file to `path`, and return whether that worked."""
-    try:
-        # Naming a folder, which an absolute path ignores, makes Python follow the /proc link.
-        os.link(f"/proc/self/fd/{file.fileno()}", path, src_dir_fd=file.fileno())
-    except OSError:
-        return False
-    return True
 
 
 def _keep_access(file: IO[bytes], replaced: str) -> None:

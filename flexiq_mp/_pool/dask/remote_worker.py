@@ -187,7 +187,7 @@ class RemoteWorker:
         batch, batch_id = remote.batch, next(self._batch_ids)
         blocks = [block for block in batch.blocks if block.start < remote.stop]
         files = batch.task.files and batch.task.files._replace(cwd="", journal="")
-        task = batch.task._replace(files=files)
+        task = batch.task._replace(files=files, blob_folder="")
         batch = dataclasses.replace(
             batch, job=_portable(batch.job), task=task, stop=remote.stop, blocks=blocks
         )
