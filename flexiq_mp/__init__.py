@@ -7,12 +7,12 @@ TYPE_CHECKING = False  # Not typing's: workers import this module, and should im
 if TYPE_CHECKING:
     from flexiq_mp._api.client import Client as Client
     from flexiq_mp._api.executor import Executor as Executor
-    from flexiq_mp._api.functions import imap as imap
     from flexiq_mp._api.functions import imap_csv as imap_csv
     from flexiq_mp._api.functions import last_run as last_run
-    from flexiq_mp._api.functions import map as map
     from flexiq_mp._api.functions import map_csv as map_csv
-    from flexiq_mp._api.functions import starmap as starmap
+    from flexiq_mp._api.maps import imap as imap
+    from flexiq_mp._api.maps import map as map
+    from flexiq_mp._api.maps import starmap as starmap
     from flexiq_mp._api.run import Run as Run
     from flexiq_mp._formats.csv.folders import OutputPaths as OutputPaths
     from flexiq_mp._formats.csv.folders import plan_outputs as plan_outputs
@@ -35,7 +35,8 @@ if TYPE_CHECKING:
 _NAMES_BY_MODULE = {
     "_api.executor": "Executor",
     "_api.client": "Client",
-    "_api.functions": "imap imap_csv last_run map map_csv starmap",
+    "_api.functions": "imap_csv last_run map_csv",
+    "_api.maps": "imap map starmap",
     "_api.run": "Run",
     "errors": "CsvError ExecutorClosedError FlexiqError MissingExtraError NotRunError OptionError"
     " PoolError RequestRejectedError RunBusyError RunMismatchError SerializationError StoreError"

@@ -18,8 +18,9 @@ from typing import Any
 
 import cloudpickle  # noqa: F401  # imported here, so that the first call does not pay for it
 
-from flexiq_mp import _platform, _worker
+from flexiq_mp import _worker
 from flexiq_mp._futures.joblib_backend import BATCH_SECONDS, Callback, JoblibCall
+from flexiq_mp._runs.runtime import worker_count
 from flexiq_mp._scheduling.sizing import BatchSizer
 from flexiq_mp.errors import MissingExtraError
 
@@ -49,8 +50,7 @@ class Backend(ParallelBackendBase):  # type: ignore[misc]
             raise ValueError("n_jobs == 0 has no meaning")
         if _worker.is_this_process:
             return 1  # joblib then runs the calls itself, in this worker.
-        n_jobs = n_jobs or 1
-        return n_jobs if n_jobs > 0 else max(1, _platform.usable_cpus() + 1 + n_jobs)
+        return worker_count(n_jobs) or 1
 
     def configure(self, n_jobs: int | None = 1, parallel: Any = None, **options: Any) -> int:
         raise FallbackToBackend(

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from operator import length_hint
 from typing import Any, NoReturn
 
-from flexiq_mp._api.causes import raise_failure
+from flexiq_mp._api.causes import raise_failure, report_skipped
 from flexiq_mp._api.options import (
     CallOptions,
 )
 from flexiq_mp._api.run import Run, run_of
+from flexiq_mp._coordinator.commands import StopIdleWorkers
 from flexiq_mp._formats.base import OpenFiles, Source
 from flexiq_mp._formats.iterables import is_listed, source_of
 from flexiq_mp._formats.registry import format_of
+from flexiq_mp._formats.several import items_of
 from flexiq_mp._model.options import StrPath, checked_path
 from flexiq_mp._model.payloads import DeadLetter
 from flexiq_mp._model.records import NodeKind, RunKind
 from flexiq_mp._model.status import Failure
 from flexiq_mp._runs.driver import MapDriver
-from flexiq_mp._runs.file_jobs import with_absolute_paths, write_results
+from flexiq_mp._runs.file_jobs import error_handling, with_absolute_paths, write_results
 from flexiq_mp._runs.result_buffer import Results
 from flexiq_mp._runs.spec import RunBuilder
 
@@ -45,16 +47,26 @@ class Call:
         self._manager, self._own_store = options.manager()
         if self._manager.runtime and options.run_id is None:
             self._manager.runtime.expect(expected)
-        self._builder = RunBuilder(self._manager.mode, options.run_id)
+        self._builder = RunBuilder(self._manager.mode, options.run_id, setup=options.setup)
         self._driver: MapDriver | None = None
 
     @classmethod
-    def of_items(cls, fn: Any, items: Iterable[Any], kind: NodeKind, given: Any) -> Call:
+    def of_items(
+        cls,
+        fn: Any,
+        items: Iterable[Any],
+        kind: NodeKind,
+        given: Any,
+        more: Sequence[Iterable[Any]] = (),
+    ) -> Call:
+        """`more` has any further iterables, whose items are further arguments."""
         options = CallOptions.parse(given)
+        items, length = items_of([items, *more])
         call = cls(options, len(items) if is_listed(items) else 0)
-        builder = call._builder.for_map(fn, options.task, kind)
+        builder = call._builder.for_map(fn, options.task, kind, iterables=1 + len(more))
         call._manager.check(builder)
-        call.source = source_of(builder.serializer, builder.mode.is_durable, items, options.total)
+        total = length if options.total is None else options.total
+        call.source = source_of(builder.serializer, builder.mode.is_durable, items, total)
         return call
 
     @classmethod
@@ -66,7 +78,8 @@ class Call:
         job = file_format.take_options(given, writes=writes)
         options = CallOptions.parse(given, "row", others=job)
         if target is not None:
-            job |= {"target": checked_path("target", target), "collect": not options.raises}
+            job["target"] = checked_path("target", target)
+            job |= error_handling(given.get("on_error", "raise"), job)
         job["source"] = checked_path("source", source)
         call = cls(options)
         builder = call._builder
@@ -87,6 +100,8 @@ class Call:
                 if isinstance(piece, Results):
                     results += piece.values
                     driver.delivered(piece.start, len(piece.values))
+                elif self._options.skips:
+                    driver.skip(piece)
                 else:
                     results.append(self._failure(piece))
             self._finish()
@@ -103,7 +118,10 @@ class Call:
             driver = self._start(lazy=True, ordered=ordered, failures_first=failures_first)
             for piece in driver.results():
                 if not isinstance(piece, Results):
-                    yield self._failure(piece)
+                    if self._options.skips:
+                        driver.skip(piece)
+                    else:
+                        yield self._failure(piece)
                     continue
                 values = iter(list(piece.values))  # A list's iterator tells how far it has got.
                 try:
@@ -122,7 +140,9 @@ class Call:
         assert file_format and self._files and self._files.sink
         try:
             stop_at = self._stop_at if self._options.raises else None
-            summary = write_results(self._start(lazy=True), self._files.sink, stop_at)
+            summary = write_results(
+                self._start(lazy=True), self._files.sink, stop_at, skips=self._options.skips
+            )
             self._finish(summary)
         except BaseException as error:
             self._abort(error)
@@ -183,6 +203,11 @@ class Call:
             run = run_of(self._manager, driver.session.claim.run, self._builder.spec.id)
             _last_run = run._follow(driver.session, self.source)
             run._discard_when_dropped()
+            if driver.first_skipped:
+                unit, advice = "row" if self._files else "item", "fq.last_run().failures() has each"
+                report_skipped(driver.skipped, unit, driver.first_skipped.error, advice)
+        if self._options.has_own_pool and self._manager.runtime:
+            self._manager.runtime.send(StopIdleWorkers(always=True))  # A retry starts new ones.
         self.source.close()
         if self._files:
             self._files.close()

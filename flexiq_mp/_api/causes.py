@@ -5,6 +5,7 @@ from __future__ import annotations
 import reprlib
 from typing import NoReturn
 
+from flexiq_mp._display.text import pluralize, print_notice, shortened
 from flexiq_mp._model.status import Failure, NodeState, RunStatus
 from flexiq_mp._pickling.reading import safe_text
 
@@ -23,6 +24,13 @@ def raise_failure(failure: Failure) -> NoReturn:
         failure.exception.add_note(advice)
     failure.exception.add_note(f"flexiq-mp: raised {where}{attempts}")
     raise failure.exception
+
+
+def report_skipped(count: int, unit: str, first_error: object, advice: str) -> None:
+    """Print the line that `on_error="skip"` owes."""
+    cause = shortened(str(first_error).partition("\n")[0], 120)
+    which = "" if count == 1 else "the first: "
+    print_notice(f"skipped {pluralize(count, f'failed {unit}')} ({which}{cause}); {advice}")
 
 
 def last_step(status: RunStatus) -> str:

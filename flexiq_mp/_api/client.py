@@ -8,16 +8,16 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from flexiq_mp._api.options import documented
+from flexiq_mp._api.options import SubmitKeywords, documented
 from flexiq_mp._api.run import Run, run_of
 from flexiq_mp._display.text import print_notice
 from flexiq_mp._formats.base import Source
 from flexiq_mp._formats.iterables import source_of
 from flexiq_mp._formats.registry import format_of
+from flexiq_mp._formats.several import items_of
 from flexiq_mp._model.options import (
     OnChange,
     StrPath,
-    TaskKeywords,
     TaskOptions,
     check_on_change,
     check_on_error,
@@ -25,7 +25,8 @@ from flexiq_mp._model.options import (
     checked_path,
 )
 from flexiq_mp._model.records import NodeKind, RunKind
-from flexiq_mp._runs.file_jobs import STANDARD_STREAM, with_absolute_paths
+from flexiq_mp._runs.call_setup import SETUP_OPTIONS, CallSetup
+from flexiq_mp._runs.file_jobs import STANDARD_STREAM, error_handling, with_absolute_paths
 from flexiq_mp._runs.manager import RunManager
 from flexiq_mp._runs.runtime import Runtime
 from flexiq_mp._runs.spec import Initializer, RunBuilder
@@ -37,7 +38,7 @@ from flexiq_mp.stored import public
 if TYPE_CHECKING:
     from flexiq_mp._model.workflow import Workflow
 
-_SUBMIT_OPTIONS = "partition_key", "run_id", "on_change"
+_SUBMIT_OPTIONS = "partition_key", "run_id", "on_change", *SETUP_OPTIONS
 
 
 class Managers:
@@ -85,20 +86,23 @@ class BaseClient:
     @documented
     def submit_map(
         self,
-        fn: Callable[[Any], Any],
+        fn: Callable[..., Any],
         items: Iterable[Any],
-        *,
+        *more: Iterable[Any],
         partition_key: str | int | None = None,
         buffer: bool = True,
         run_id: str | None = None,
         on_change: OnChange = "update",
-        **options: Unpack[TaskKeywords],
+        **options: Unpack[SubmitKeywords],
     ) -> Run:
         """Submit `fn(item)` for each item. Returns a `Run` once all the items are in the store.
+
+        With `more` iterables, `fn` gets one item from each, as in `map`.
 
         Options:
             buffer: With False, raise `RequestRejectedError` unless a parent of the throttle has
                 room for the whole request right now.
+            {setup options}
             {submit options}
             {run options}
             {task options}
@@ -110,9 +114,12 @@ class BaseClient:
                 run = executor.submit_map(abs, [-1, -2], priority=5)
                 run.result()  # [1, 2]
         """
-        task = TaskOptions.parse(options, others=["buffer", *_SUBMIT_OPTIONS])
+        setup = CallSetup.take(rest := dict(options))
+        task = TaskOptions.parse(rest, others=["buffer", *_SUBMIT_OPTIONS])
+        items, _ = items_of([items, *more])
         manager = self._manager_for(run_id)
-        builder = RunBuilder(manager.mode, run_id, partition_key).for_map(fn, task)
+        builder = RunBuilder(manager.mode, run_id, partition_key, setup)
+        builder.for_map(fn, task, iterables=1 + len(more))
         if not buffer and not (manager.runtime and manager.runtime.has_bounded_queue(task.queue)):
             raise OptionError(
                 "buffer=False needs an executor whose throttle sets max_buffered_tasks"
@@ -163,7 +170,9 @@ class BaseClient:
         The process that runs it opens the files when its turn comes. Its result is a `CsvReport`.
 
         Options:
-            on_error: With "collect", failed rows go to the rejects, and the job goes on.
+            on_error: With "collect", failed rows go to the rejects, and the job goes on. With
+                "skip", they are only counted.
+            {setup options}
             {reading options}
             {writing options}
             {submit options}
@@ -195,15 +204,16 @@ class BaseClient:
         assert file_format
         job = file_format.take_options(options, writes=True)
         check_on_error(on_error := options.pop("on_error", "raise"))
+        setup = CallSetup.take(options)
         task = TaskOptions.parse(options, others=[*job, "on_error", *_SUBMIT_OPTIONS])
         job |= paths
         if STANDARD_STREAM in (*paths.values(), job.get("rejects")):
             raise OptionError(
                 f"submit_{kind} takes paths; for standard input or output, use map_{kind}"
             )
-        job = with_absolute_paths(job) | {"collect": on_error == "collect"}
+        job = with_absolute_paths(job) | error_handling(on_error, job)
         manager = self._manager_for(run_id)
-        builder = RunBuilder(manager.mode, run_id, partition_key)
+        builder = RunBuilder(manager.mode, run_id, partition_key, setup)
         builder.settings.update({kind: job}, on_change=on_change)
         builder.for_map(fn, task, NodeKind.MAP, kind, file_format.result_affecting(job))
         return self._submit(manager, builder, None, on_change)

@@ -25,9 +25,10 @@ from flexiq_mp._model.status import RunState, Stats
 from flexiq_mp._pool.local import LocalPool
 from flexiq_mp._pool.protocol import Pool
 from flexiq_mp._runs.manager import RunManager
-from flexiq_mp._runs.runtime import Runtime, thread_share
+from flexiq_mp._runs.runtime import Runtime, thread_share, worker_count
 from flexiq_mp._runs.spec import Initializer
 from flexiq_mp._store.database import Store, StorePath, check_creatable
+from flexiq_mp._worker.call_shapes import bound
 from flexiq_mp.errors import OptionError
 from flexiq_mp.stored import public
 
@@ -52,7 +53,8 @@ class Executor(BaseClient, concurrent.futures.Executor):
         store: The SQLite file that records its runs. Without one, runs that have a `run_id` go to
             the default store, and others leave nothing on disk.
         workers: How many processes. By default one for each usable CPU; 0 runs tasks on the
-            calling thread. `max_workers` means the same.
+            calling thread, and -1 or less counts back from the usable CPUs. `max_workers` means
+            the same, but must be positive.
         throttle: A `Throttle`, which limits how many tasks run and wait.
         queues: A `Throttle` for each queue that is to have its own, by name.
         pool: Another pool to run on, such as `flexiq_mp.dask.DaskPool`.
@@ -108,7 +110,7 @@ class Executor(BaseClient, concurrent.futures.Executor):
             return pickled() if is_durable or not is_inline else None
 
         if is_inline and initializer is not None:
-            initializer(*arguments)
+            bound(initializer)(*arguments)
         runtime = Runtime(pool or (LocalPool(size) if size else None), throttles, limits)
         self._closer = _Closer(runtime, Managers(runtime, initializer_for))
         try:
@@ -274,7 +276,7 @@ def _workers(workers: int | None, max_workers: int | None, pool: Pool | None) ->
         raise OptionError(f"pool must be a pool such as flexiq_mp.dask.DaskPool, not {pool!r}")
     if pool is not None and count is not None:
         raise OptionError("workers cannot be given with pool, which has its own")
-    return check_optional_integer("workers", count, 0)
+    return worker_count(count)
 
 
 def _pool_size(workers: int | None, throttles: Mapping[str, Throttle]) -> int:

@@ -1,114 +1,38 @@
-"""The calls that need no executor: `map`, `starmap`, `imap`, `map_csv`, `imap_csv`, `last_run`."""
+"""The calls on files that need no executor, and `last_run`."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Generator, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, Unpack
 
 from flexiq_mp._api.call import Call, last_kept_run
 from flexiq_mp._api.options import (
-    CallKeywords,
     ReadingKeywords,
     WritingKeywords,
     documented,
 )
 from flexiq_mp._api.run import Run
 from flexiq_mp._model.options import StrPath
-from flexiq_mp._model.records import NodeKind, RunKind
+from flexiq_mp._model.records import RunKind
 from flexiq_mp._model.status import Failure
 from flexiq_mp.stored import public
 
 if TYPE_CHECKING:
     from flexiq_mp._formats.csv.writing import CsvReport
 
-T = TypeVar("T")
-R = TypeVar("R")
-Row = dict[str, str]
-
-
-@public
-@documented
-def map(fn: Callable[[T], R], items: Iterable[T], **options: Unpack[CallKeywords]) -> list[R]:
-    """Return `[fn(item) for item in items]`, computed on worker processes.
-
-    `fn` may be a lambda, a closure or a function from a notebook. There is no chunk size. If an
-    item fails, its own exception is raised, and `last_run()` has what had finished.
-
-    Options:
-        {call options}
-        {run options}
-        {task options}
-
-    Example:
-        import math
-        import flexiq_mp as fq
-
-        roots = fq.map(math.isqrt, [1, 4, 9], task_timeout=60)  # [1, 2, 3]
-    """
-    return Call.of_items(fn, items, NodeKind.MAP, options).collect()
-
-
-@public
-@documented
-def starmap(
-    fn: Callable[..., R], tuples: Iterable[Iterable[Any]], **options: Unpack[CallKeywords]
-) -> list[R]:
-    """Return `[fn(*arguments) for arguments in tuples]`, computed on worker processes.
-
-    Options:
-        {call options}
-        {run options}
-        {task options}
-
-    Example:
-        import flexiq_mp as fq
-
-        powers = fq.starmap(pow, [(2, 3), (3, 2)])  # [8, 9]
-    """
-    return Call.of_items(fn, tuples, NodeKind.STARMAP, options).collect()
-
-
-@public
-@documented
-def imap(
-    fn: Callable[[T], R],
-    items: Iterable[T],
-    *,
-    ordered: bool = True,
-    **options: Unpack[CallKeywords],
-) -> Generator[R, None, None]:
-    """Yield `fn(item)` for each item, lazily and in bounded memory.
-
-    The input may be endless. Closing the generator stops the work.
-
-    Options:
-        ordered: False yields each result as soon as it is there.
-        {call options}
-        {run options}
-        {task options}
-
-    Example:
-        import itertools
-        import flexiq_mp as fq
-
-        for square in fq.imap(lambda n: n * n, itertools.count()):
-            if square > 1000:
-                break
-    """
-    return Call.of_items(fn, items, NodeKind.MAP, options).stream(ordered=ordered)
-
 
 @public
 @documented
 def map_csv(
-    fn: Callable[[Row], Any], source: StrPath, target: StrPath, **options: Unpack[WritingKeywords]
+    fn: Callable[..., Any], source: StrPath, target: StrPath, **options: Unpack[WritingKeywords]
 ) -> CsvReport:
     """Call `fn` on each row of the CSV file `source`, and write what it returns to `target`.
 
     `fn` gets a dict of strings. It returns a dict, a list of dicts, or None for no row. The target
     appears whole or not at all, in the order of the input. "-" is standard input or output.
-    With on_error="collect", failed rows go to a file of rejects. Returns a `CsvReport`.
+    With on_error="collect", failed rows go to a file of rejects, and with "skip" they are only
+    counted. Returns a `CsvReport`.
 
     Options:
         {reading options}
@@ -135,7 +59,7 @@ def map_csv(
 @public
 @documented
 def imap_csv(
-    fn: Callable[[Row], Any],
+    fn: Callable[..., Any],
     source: StrPath,
     *,
     ordered: bool = True,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypedDict, TypeVar
 
 from flexiq_mp._display.progress import Bars, ProgressOption
 from flexiq_mp._model.options import (
@@ -17,7 +17,8 @@ from flexiq_mp._model.options import (
     check_on_error,
     check_optional_integer,
 )
-from flexiq_mp._runs.default import default_manager
+from flexiq_mp._runs.call_setup import CallSetup
+from flexiq_mp._runs.default import default_manager, private_manager
 from flexiq_mp._runs.manager import RunManager
 from flexiq_mp._store.database import Store, StorePath, default_path
 from flexiq_mp.errors import OptionError
@@ -47,15 +48,20 @@ on_change: What to do if the call differs from the stored run. "update" (the def
     "error" raises on any change, and "restart" starts afresh.""",
     "call options": """\
 workers: How many processes. By default one for each usable CPU; 0 runs the items on this
-    thread.
+    thread. -1 is all usable CPUs, -2 all but one, and so on.
 on_error: "raise" (the default) stops at the first item that is out of attempts. "collect"
-    goes on, and gives a `Failure` in that item's place.
+    goes on, and gives a `Failure` in that item's place. "skip" leaves failed items out, and
+    says how many there were; `last_run().failures()` has them.
 progress: True, False or a label. By default a bar shows in a terminal or a notebook, after
     half a second.
 total: The length of a lazy input, for the bar.
 store: The SQLite file that records the run. With only a `run_id`, it is the executor's, else
     $FLEXIQ_MP_STORE, else .flexiq_mp/store.db. With neither, nothing is left on disk.
 executor: An `Executor` whose pool, throttle and store to use.""",
+    "setup options": """\
+kwargs: Keyword arguments for every call of `fn`, which are sent to each worker once.
+initializer: Called with `initargs` once in each worker, before its first item. Tasks see
+    what it sets, and other calls do not.""",
     "reading options": """\
 delimiter: One character. By default it is detected.
 encoding: The source's encoding. Default "utf-8-sig".
@@ -69,6 +75,9 @@ escape_formulas: Whether to keep a spreadsheet from running output cells. Defaul
     "submit options": """\
 partition_key: Ties the request to one parent of the throttle.""",
 }
+
+
+_DOCS["call options"] = f"{_DOCS['setup options']}\n{_DOCS['call options']}"
 
 
 def documented(function: F) -> F:
@@ -87,15 +96,37 @@ class HasManagers(Protocol):
     def _manager_for(self, run_id: str | None) -> RunManager: ...
 
 
-class CallKeywords(TaskKeywords, total=False):
+class InitializerKeywords(TypedDict, total=False):
+    initializer: Callable[..., object] | None
+    initargs: Iterable[Any]
+
+
+class SubmitKeywords(TaskKeywords, InitializerKeywords, total=False):
+    kwargs: Mapping[str, Any] | None
+
+
+class BaseKeywords(TaskKeywords, InitializerKeywords, total=False):
+    """A call's options but `kwargs` and `on_error`, by which overloads differ."""
+
     workers: int | None
-    on_error: OnError
     progress: ProgressOption
     total: int | None
     run_id: str | None
     store: StorePath | None
     on_change: OnChange
     executor: HasManagers | None
+
+
+class WithKwargsKeywords(BaseKeywords):
+    kwargs: Mapping[str, Any]
+
+
+class CommonKeywords(BaseKeywords, total=False):
+    kwargs: Mapping[str, Any] | None
+
+
+class CallKeywords(CommonKeywords, total=False):
+    on_error: OnError
 
 
 class ReadingKeywords(CallKeywords, total=False):
@@ -130,6 +161,8 @@ class CallOptions:
     store: StorePath | None
     workers: int | None
     executor: Any
+    setup: CallSetup
+    skips: bool
 
     @classmethod
     def parse(
@@ -148,6 +181,8 @@ class CallOptions:
             get("store"),
             get("workers"),
             get("executor"),
+            CallSetup.take(dict(given)),
+            get("on_error") == "skip",
         )
         check_on_error(get("on_error", "raise"))
         check_on_change(options.on_change)
@@ -155,9 +190,16 @@ class CallOptions:
             check_name("run_id", options.run_id)
         return options
 
+    @property
+    def has_own_pool(self) -> bool:
+        """Whether the call gets new workers. What an initializer does to one cannot be undone."""
+        return self.executor is None and self.setup.initializer is not None
+
     def manager(self) -> tuple[RunManager, Store | None]:
         """The manager for this call, and its store if that was opened just for the call."""
-        if self.executor is None:
+        if self.has_own_pool:
+            manager = private_manager(self.workers)
+        elif self.executor is None:
             manager = default_manager(self.workers)
         elif not hasattr(self.executor, "_manager_for") or not hasattr(self.executor, "submit"):
             raise OptionError(f"executor must be a flexiq_mp.Executor, not {self.executor!r}")

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NoReturn, Self
 
-from flexiq_mp._api.causes import failed_at_or_above, last_step, raise_failure
+from flexiq_mp._api.causes import failed_at_or_above, last_step, raise_failure, report_skipped
 from flexiq_mp._api.completed import CompletedReader
 from flexiq_mp._coordinator.session import RunSession
 from flexiq_mp._display import output
@@ -30,6 +30,7 @@ from flexiq_mp._model.options import (
 from flexiq_mp._model.payloads import DeadLetter
 from flexiq_mp._model.records import NodeKind, NodeRecord, RunRecord
 from flexiq_mp._model.status import Failure, NodeState, RunState, RunStatus, split_child_name
+from flexiq_mp._pickling.reading import safe_text
 from flexiq_mp._pickling.results import FailureMaker, finder, gather
 from flexiq_mp._runs.manager import ENDS, RunManager, poll_pauses, stored_serializer
 from flexiq_mp._store import blocks, finished, queries, status_queries
@@ -128,6 +129,7 @@ class Run:
                 It comes as soon as that node has settled, while the rest of the run goes on.
             timeout: Seconds after which to raise `TimeoutError`. The run goes on.
             on_error: With "collect", a `Failure` takes the place of each missing result.
+                With "skip", failed items are left out of the list.
 
         Example:
             import flexiq_mp as fq
@@ -151,6 +153,8 @@ class Run:
         values, failures = gather(self._serializer, outcomes)
         if failures and on_error == "raise":
             raise_failure(failures[0])
+        if failures and on_error == "skip":
+            return _without(failures, values, is_list=outcomes.has_children and index is None)
         if node is None and not failures:
             self._discard_when_dropped()
         return values if outcomes.has_children and index is None else values[0]
@@ -400,6 +404,18 @@ class Run:
             raise self._serializer.load_error(error)
         what = f"step {step!r} is {status.steps[step].state}, and " if step else ""
         raise NotRunError(f"there is no result: {what}run {self.id!r} is {status.state}")
+
+
+def _without(failures: list[Failure], values: list[Any], *, is_list: bool) -> list[Any]:
+    """Leave failed items out. One that never ran, or a single result, cannot be skipped."""
+    for failure in failures:
+        if not (is_list and failure.attempts):
+            raise_failure(failure)
+    first = failures[0].exception
+    cause = f"{type(first).__name__}: {safe_text(first)}"
+    report_skipped(len(failures), "item", cause, "the run's failures() has each")
+    skipped = set(map(id, failures))
+    return [value for value in values if id(value) not in skipped]
 
 
 def _checked_timeout(timeout: float | None) -> float | None:

@@ -24,8 +24,26 @@ _HOLD_SECONDS = 0.02  # the longest that an item waits for others to fill its bl
 _NOTHING = object()
 
 
+class Zipped(Sequence[Any]):
+    """Several lists as one sequence of tuples, which are made only when they are read."""
+
+    def __init__(self, columns: Sequence[Sequence[Any]]) -> None:
+        self._columns = columns
+
+    def __len__(self) -> int:
+        return min(map(len, self._columns))
+
+    def __iter__(self) -> Iterator[Any]:
+        return zip(*self._columns, strict=False)
+
+    def __getitem__(self, at: Any) -> Any:
+        """`at` is an index or a slice that counts from the start."""
+        parts = [column[at] for column in self._columns]
+        return list(zip(*parts, strict=False)) if type(at) is slice else tuple(parts)
+
+
 class SequenceSource(Source):
-    """A list, a tuple or a range, whose items are pickled in place, many at a time."""
+    """A list, a tuple, a range or a `Zipped`, whose items are pickled in place, many at a time."""
 
     is_in_memory = True
 
@@ -160,11 +178,20 @@ class IteratorSource(Source):
 
 def is_listed(items: object) -> TypeGuard[Sequence[Any]]:
     """Whether the items are all in memory, and can be counted."""
-    return type(items) in (list, tuple, range) and not _is_endless(items)
+    return type(items) in (list, tuple, range, Zipped) and not _is_endless(items)
 
 
 def _is_endless(items: object) -> bool:
     return type(items) is range and bool(items[sys.maxsize :])  # len() would overflow
+
+
+def check_iterable(items: object) -> None:
+    if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
+        raise OptionError(f"items must be iterable, not {type(items).__name__}")
+
+
+def length_of(items: object) -> int | None:
+    return len(items) if isinstance(items, Sized) and not _is_endless(items) else None
 
 
 def source_of(
@@ -172,8 +199,7 @@ def source_of(
 ) -> Source:
     if is_listed(items):
         return SequenceSource(serializer, is_durable, items)
-    if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
-        raise OptionError(f"items must be iterable, not {type(items).__name__}")
-    if total is None and isinstance(items, Sized) and not _is_endless(items):
-        total = len(items)
+    check_iterable(items)
+    if total is None:
+        total = length_of(items)
     return IteratorSource(serializer, is_durable, iter(items), total)

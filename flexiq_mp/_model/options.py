@@ -12,7 +12,7 @@ from typing import Any, Literal, TypedDict
 from flexiq_mp.errors import OptionError
 from flexiq_mp.stored import public, stored_name
 
-OnError = Literal["raise", "collect"]
+OnError = Literal["raise", "collect", "skip"]
 OnChange = Literal["update", "error", "restart", "keep"]
 StrPath = str | os.PathLike[str]
 DEFAULT_QUEUE = "default"
@@ -44,7 +44,7 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 
 def check_on_error(value: object) -> None:
-    check_choice("on_error", value, ("raise", "collect"))
+    check_choice("on_error", value, ("raise", "collect", "skip"))
 
 
 def check_on_change(value: object) -> None:

@@ -16,6 +16,7 @@ from flexiq_mp.stored import stored_name
 Fingerprint = Mapping[str, Mapping[str, str]]
 # The sections. The first two are followed by a step's name.
 CODE, ARGUMENTS, INITIALIZER = "code:", "arguments:", "initializer"
+KWARGS = "kwargs:"  # followed by a keyword of a map's `kwargs`
 WORLD = "world"  # A run of format 1 has none.
 # Sections that start with INPUT come with the items. INPUT_FORM says how they are read, so that
 # no item matches one of another form, and has the part OUTPUT_FORM. INPUT_FILE is a whole file.

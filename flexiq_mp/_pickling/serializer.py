@@ -198,11 +198,16 @@ class Serializer:
         return error_records.load(self.registry, record)
 
 
-def run_initializer(serializer: Serializer, function: Any, arguments: Any) -> dict[str, object]:
-    """Call a loaded initializer. Returns what it assigned or altered, for `Serializer.worker`."""
+def run_initializer(serializer: Serializer, *calls: Any) -> dict[str, object]:
+    """Call loaded initializers, and return what they assigned or altered, for `Serializer.worker`.
+
+    In `calls`, each function is followed by its arguments.
+    """
     from flexiq_mp._pickling.initializer import initialize
 
-    assigned = initialize(serializer.registry, function, arguments)
+    assigned: dict[str, object] = {}
+    for function, arguments in zip(calls[::2], calls[1::2], strict=True):
+        assigned |= initialize(serializer.registry, function, arguments)
     if found := generators.found_in_initializer(assigned.values()):
         assigned[f"{_GENERATORS}:"] = found
     return assigned

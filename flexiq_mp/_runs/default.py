@@ -8,10 +8,9 @@ import weakref
 from flexiq_mp import _platform, _worker
 from flexiq_mp._coordinator.commands import StopIdleWorkers
 from flexiq_mp._ipc.messages import Limits
-from flexiq_mp._model.options import check_optional_integer
 from flexiq_mp._pool.local import LocalPool
 from flexiq_mp._runs.manager import RunManager
-from flexiq_mp._runs.runtime import Runtime, thread_share
+from flexiq_mp._runs.runtime import Runtime, thread_share, worker_count
 from flexiq_mp._store.database import Store
 
 IDLE_SECONDS = 300.0
@@ -36,9 +35,22 @@ _defaults = _Defaults()
 _platform.at_fork(after_in_child=_defaults.reset)
 
 
+def _new_manager(workers: int) -> RunManager:
+    pool, limits = LocalPool(workers) if workers else None, Limits(thread_share(workers))
+    return RunManager(Store(), Runtime(pool, limits=limits, idle_seconds=IDLE_SECONDS))
+
+
+def private_manager(workers: int | None) -> RunManager:
+    """Return a manager with workers of its own, for a call whose initializer would spoil others."""
+    workers = worker_count(workers)
+    if workers == 0 or _worker.is_this_process:
+        return default_manager(0)
+    return _new_manager(workers or _platform.usable_cpus())
+
+
 def default_manager(workers: int | None) -> RunManager:
     """The shared manager with so many workers. Only the latest one keeps its workers."""
-    workers = check_optional_integer("workers", workers, 0)
+    workers = worker_count(workers)
     with _defaults.lock:
         if _worker.is_this_process:
             workers = 0
@@ -47,9 +59,7 @@ def default_manager(workers: int | None) -> RunManager:
         manager = _defaults.managers.get(workers)
         coordinator = manager and manager.runtime and manager.runtime.coordinator
         if manager is None or (coordinator and not coordinator.is_usable):
-            pool, limits = LocalPool(workers) if workers else None, Limits(thread_share(workers))
-            runtime = Runtime(pool, limits=limits, idle_seconds=IDLE_SECONDS)
-            manager = _defaults.managers[workers] = RunManager(Store(), runtime)
+            manager = _defaults.managers[workers] = _new_manager(workers)
         if not workers:
             _defaults.inline = manager
         elif manager is not (earlier := _defaults.warm):

@@ -131,6 +131,8 @@ class MapDriver:
         self.is_started = self.is_kept = False
         self.has_recorded_cause = False  # The error that ends the call is a stored dead letter's.
         self.deadline: float | None = None
+        self.skipped = 0
+        self.first_skipped: DeadLetter | None = None
         self._manager = manager
         self._name = name
         self._bars = bars
@@ -179,6 +181,12 @@ class MapDriver:
         if self._releaser and (self._lazy or not failed):  # A retry needs the item.
             self._releaser.add(start, start + count, is_large=self._read_ahead.has_large_values)
 
+    def skip(self, letter: DeadLetter) -> None:
+        """Pass over a failed item. It stays in the store, as the consumer never sees it."""
+        self._delivered += 1
+        self.skipped += 1
+        self.first_skipped = self.first_skipped or letter
+
     def finish(self, summary: Mapping[str, Any] | None = None, *, keep: bool = False) -> None:
         """End the run. A temporary one is deleted, unless it has failures or is to be kept."""
         session = self.session
@@ -204,7 +212,7 @@ class MapDriver:
             self.session.stop(RunState.INTERRUPTED)
         self._close()
         output.flush(0.5)
-        self.is_kept &= not isinstance(error, GeneratorExit)
+        self.is_kept &= bool(self.skipped) or not isinstance(error, GeneratorExit)
         if not self.is_kept:
             self._manager.discard(self.session.claim.run)
 

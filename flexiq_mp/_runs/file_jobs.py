@@ -19,7 +19,7 @@ from flexiq_mp._runs.driver import Manager, MapDriver
 from flexiq_mp._runs.result_buffer import Results
 from flexiq_mp._store import kept, queries, runs
 from flexiq_mp._store.claims import Claim
-from flexiq_mp.errors import FlexiqError, NotRunError
+from flexiq_mp.errors import FlexiqError, NotRunError, OptionError
 
 STANDARD_STREAM = "-"
 
@@ -32,25 +32,49 @@ def with_absolute_paths(job: Job) -> dict[str, Any]:
     return {**job, **{name: os.path.abspath(job[name]) for name in names}}
 
 
+def error_handling(on_error: str, job: Job) -> dict[str, bool]:
+    """Return the entries that tell a writing job what to do with failed rows."""
+    if on_error == "skip" and job.get("rejects") is not None:
+        raise OptionError("on_error='skip' writes no rejects: use 'collect' with that option")
+    return {"collect": on_error == "collect", "skip": on_error == "skip"}
+
+
 def write_results(
-    driver: MapDriver, sink: Sink, stop_at: Callable[[DeadLetter], NoReturn] | None
+    driver: MapDriver,
+    sink: Sink,
+    stop_at: Callable[[DeadLetter], NoReturn] | None,
+    *,
+    skips: bool = False,
 ) -> dict[str, Any]:
     """Pass a started run's results to the sink, commit that, and give its summary.
 
-    A failed row goes to `stop_at`, or without that to the sink's rejects.
+    A failed row goes to `stop_at`, or without that to the sink's rejects. With `skips` it is only
+    counted.
     """
     reject = stop_at or sink.reject
     for piece in driver.results():
         if isinstance(piece, Results):
+            start = piece.start
             for position, error in sink.write(piece.values):
-                reject(driver.buffer.mark_failed(piece.start + position, error))
-            driver.delivered(piece.start, len(piece.values))
+                letter = driver.buffer.mark_failed(piece.start + position, error)
+                if skips:
+                    driver.delivered(start, letter.at - start)
+                    driver.skip(letter)
+                    start = letter.at + 1
+                else:
+                    reject(letter)
+            driver.delivered(start, piece.start + len(piece.values) - start)
+        elif skips:
+            driver.skip(piece)
         else:
             reject(piece)
             driver.delivered(piece.at, 1, failed=True)
     if driver.session.has_ended:
         raise driver.session.why_ended()
-    return sink.commit()
+    summary = sink.commit()
+    for count in ("rows_read", "rows_rejected") if driver.skipped else ():
+        summary[count] += driver.skipped
+    return summary
 
 
 def check_resumable(claim: Claim, record: RunRecord) -> None:
@@ -95,7 +119,12 @@ def run_stored_job(manager: Manager, session: RunSession) -> None:
                 dataclasses.replace(session.config, adapter=files.adapter, wants_results=True)
             )
             assert files.sink
-            summary = write_results(driver, files.sink, None if job["collect"] else stop_at)
+            summary = write_results(
+                driver,
+                files.sink,
+                None if job["collect"] else stop_at,
+                skips=job.get("skip", False),
+            )
             driver.finish(summary, keep=True)
     except Exception as error:
         if driver and driver.is_started:

@@ -74,6 +74,7 @@ class RunManager:
         Use the session in a `with` block, and pass it to `start` there.
         """
         self.check(builder)
+        builder.initialize_inline()
         with self._new_session(builder.serializer) as session:
             chunks: list[ItemChunk] = []
             builder.is_stored = self._reconcile(session, builder, source, on_change)
@@ -191,7 +192,7 @@ class RunManager:
             else:
                 self._store_rest(session.claim, record, rest)
             if function is not None:
-                live |= replace.replace_function(session, self.mode, record, function, node)
+                live |= replace.replace_function(session, self.mode, record, function, node, live)
             elif not ended:
                 replace.check_unreplaced(session, record, node)
             session.claim.write(runs.note_owner)

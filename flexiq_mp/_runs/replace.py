@@ -16,10 +16,12 @@ from flexiq_mp._model.records import WORLD, NodeRecord, RunRecord
 from flexiq_mp._model.status import NodeState
 from flexiq_mp._pickling.registry import Stored
 from flexiq_mp._pickling.serializer import Serializer
-from flexiq_mp._runs.spec import ExecutionMode, code_section, digest
+from flexiq_mp._runs.call_setup import check_signature
+from flexiq_mp._runs.spec import ExecutionMode, code_section, digest, digest_kwargs, dump_function
 from flexiq_mp._store import changes, queries, runs
 from flexiq_mp._store.claims import Claim
 from flexiq_mp._store.transaction import Transaction
+from flexiq_mp._worker.call_shapes import with_kwargs
 from flexiq_mp._world import parts
 from flexiq_mp._world.parts import PREFIX, ModuleSource, Part, part_number
 from flexiq_mp.errors import OptionError, RunMismatchError, SerializationError, UnknownRunError
@@ -115,11 +117,22 @@ def replace_function(
     record: RunRecord,
     fn: Callable[..., Any],
     step: str | None,
+    running: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """Put `fn` in the place of a step's function. Gives it by step, if it is to run inline."""
+    """Put `fn` in the place of a step's function. Gives it by step, if it is to run inline.
+
+    `running` has the functions that have run inline so far.
+    """
     node = _choose(record, step)
     check_callable("fn", fn)
     store, serializer, name = session.claim.store, session.serializer, node.plan.name
+    constants: Mapping[str, Any] = {}
+    if record.settings.get("has_kwargs"):
+        old = running.get(name) or serializer.load(
+            store.read(queries.code, record.key, "function", name)[name]
+        )
+        constants = old[2]
+        check_signature(fn, None, constants)
     stored = store.read(queries.code, record.key, "definition")
     rewritten = with_edits(record, stored)
     numbers = [
@@ -128,7 +141,7 @@ def replace_function(
     world = serializer.take_world(
         first_part=max(numbers, default=-1) + 1, sends_all_modules=mode.is_remote
     )
-    task: Any = fn
+    task = with_kwargs(fn, constants)
     live = {}
     if not node.plan.kind.has_children:
         _, args, kwargs = serializer.load(
@@ -138,7 +151,7 @@ def replace_function(
     elif mode.is_inline:
         live[name] = task
     is_live = live and not store.is_durable
-    payload = Payload(b"") if is_live else serializer.dump(task)
+    payload = Payload(b"") if is_live else dump_function(serializer, task)
     serializer.define(name for name in stored if not name.startswith(PREFIX))
     definitions = rewritten | serializer.take_definitions()
     fingerprint = store.read(queries.fingerprint, record.key)
@@ -146,6 +159,7 @@ def replace_function(
     if store.is_durable:
         fingerprint |= serializer.fingerprint_of_items(set())
         fingerprint[code_section(record.kind, name)] = digest(fn, "the function", libraries)
+        digest_kwargs(constants, libraries)  # Their libraries' settings still count.
         if WORLD in fingerprint:
             others = fingerprint[WORLD] if record.nodes[1:] else {}
             fingerprint[WORLD] = {**others, **world.fingerprint(libraries)}

@@ -14,7 +14,7 @@ from flexiq_mp._coordinator.session import STOP_SECONDS, RunSession
 from flexiq_mp._display import output
 from flexiq_mp._display.text import pluralize, print_notice
 from flexiq_mp._ipc.messages import Limits
-from flexiq_mp._model.options import DEFAULT_QUEUE, Throttle
+from flexiq_mp._model.options import DEFAULT_QUEUE, Throttle, check_optional_integer
 from flexiq_mp._model.status import RunState, Stats
 from flexiq_mp._platform.sync import WeakBag
 from flexiq_mp._pool.local import LocalPool
@@ -142,6 +142,12 @@ def abandoned_sessions() -> list[RunSession]:
     thread = threading.current_thread()
     unfinished = [each for each in _consumed.members() if not each.has_ended]
     return [each for each in unfinished if each.consumer is thread or not each.consumer.is_alive()]
+
+
+def worker_count(workers: object) -> int | None:
+    """Check the option `workers`. A negative one counts back, so that -1 is all usable CPUs."""
+    count = check_optional_integer("workers", workers)
+    return count if count is None or count >= 0 else max(1, _platform.usable_cpus() + 1 + count)
 
 
 def thread_share(workers: int) -> int:

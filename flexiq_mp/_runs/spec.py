@@ -7,7 +7,7 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from flexiq_mp._coordinator.commands import PlaceInLine
@@ -20,6 +20,7 @@ from flexiq_mp._model.records import (
     ARGUMENTS,
     CODE,
     INITIALIZER,
+    KWARGS,
     STEP_ARGUMENTS,
     WORLD,
     NodeKind,
@@ -30,6 +31,8 @@ from flexiq_mp._model.records import (
 )
 from flexiq_mp._pickling import generators
 from flexiq_mp._pickling.serializer import Serializer
+from flexiq_mp._runs.call_setup import CallSetup, check_signature
+from flexiq_mp._worker.call_shapes import bound, with_kwargs
 from flexiq_mp._worker.item_rng import nested_seed
 from flexiq_mp._worker.task import SALT
 from flexiq_mp._world import settings as world_settings
@@ -90,27 +93,50 @@ def digest(
     return fingerprint(value, label, libraries=libraries, lists_subclasses=lists_subclasses)
 
 
-class Initializer:
-    """An executor's initializer, pickled once for all its runs."""
+def shared_paths(arguments: Iterable[Any]) -> list[str]:
+    """Return the paths among arguments that all items share."""
+    from flexiq_mp._worker.named_paths import paths_in
 
-    def __init__(self, fn: Callable[..., object], args: tuple[Any, ...]) -> None:
-        self._fn, self._args = fn, args
+    named = paths_in(arguments)
+    return [path for path, is_sure in named.items() if is_sure or os.path.exists(path)]
+
+
+def dump_function(serializer: Serializer, stored: Any) -> Payload:
+    """Pickle a function, or a function with its arguments."""
+    return serializer.dump(stored, generators.STEP if type(stored) is tuple else generators.CODE)
+
+
+def digest_kwargs(kwargs: Mapping[str, Any], libraries: set[str]) -> dict[str, dict[str, str]]:
+    """Return a section of the fingerprint for each keyword, so that a change is named."""
+    return {KWARGS + k: digest(value, f"kwargs[{k!r}]", libraries) for k, value in kwargs.items()}
+
+
+class Initializer:
+    """An executor's or a call's initializer, pickled once for all its runs.
+
+    `first` is the executor's, if this one is a call's that follows it.
+    """
+
+    def __init__(
+        self, fn: Callable[..., object], args: tuple[Any, ...], first: Initializer | None = None
+    ) -> None:
+        # Each function is followed by its arguments.
+        self._calls: tuple[Any, ...] = (*first._calls, fn, args) if first else (fn, args)
+        self._args: tuple[Any, ...] = (*first._args, *args) if first else args
         serializer = CallerSerializer()
         serializer.streams.is_enabled = False  # Each run brings a salt instead.
         self.met: list[Any] = []  # for each run's world to follow
         serializer.registry.met = self.met
         self.libraries: set[str] = set()
-        self.payloads = {os.urandom(8).hex(): serializer.dump((fn, args))}
+        self.payloads = {os.urandom(8).hex(): serializer.dump(self._calls)}
         self.definitions = serializer.take_definitions()
-        self._generators = generators.search([fn, *args]) if serializer.streams.has_met_any else {}
+        roots = [*self._calls[::2], *self._args]
+        self._generators = generators.search(roots) if serializer.streams.has_met_any else {}
         self._run_numbers = itertools.count()
 
     def paths(self) -> list[str]:
         """Return the paths among the arguments, which are shared files of every run."""
-        from flexiq_mp._worker.named_paths import paths_in
-
-        named = paths_in(self._args)
-        return [path for path, is_sure in named.items() if is_sure or os.path.exists(path)]
+        return shared_paths(self._args)
 
     def salt_for(self, serializer: Serializer) -> Payload:
         """What makes one run's streams of the initializer's generators differ from the next's."""
@@ -119,9 +145,10 @@ class Initializer:
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, str]:
-        return digest(self._fn, "initializer", self.libraries) | digest(
-            self._args, "initargs", self.libraries
-        )
+        if self._calls[2:]:
+            return digest(self._calls, "an initializer or its initargs", self.libraries)
+        fn, args = self._calls
+        return digest(fn, "initializer", self.libraries) | digest(args, "initargs", self.libraries)
 
 
 class ExecutionMode(NamedTuple):
@@ -134,10 +161,17 @@ class ExecutionMode(NamedTuple):
 
 
 class RunBuilder:
-    """Turns a function or a workflow into a `RunSpec`, with the serializer that its items need."""
+    """Turns a function or a workflow into a `RunSpec`, with the serializer that its items need.
+
+    With a `setup`, `for_map` applies it, and checks the function's signature.
+    """
 
     def __init__(
-        self, mode: ExecutionMode, run_id: str | None, partition_key: object = None
+        self,
+        mode: ExecutionMode,
+        run_id: str | None,
+        partition_key: object = None,
+        setup: CallSetup | None = None,
     ) -> None:
         if run_id is not None:
             check_name("run_id", run_id)
@@ -145,6 +179,10 @@ class RunBuilder:
             raise OptionError(
                 f"partition_key must be a string or an integer, not {partition_key!r}"
             )
+        if setup and setup.initializer is not None and (mode.is_durable or not mode.is_inline):
+            own = Initializer(setup.initializer, setup.initargs, mode.initializer)
+            mode = mode._replace(initializer=own)
+        self._setup = setup
         self.mode = mode
         self.given_id = run_id
         self.is_stored = False  # The manager found a run of this id.
@@ -172,6 +210,11 @@ class RunBuilder:
     def has_timeout(self) -> bool:
         return any(plan.options.task_timeout for plan in self.spec.nodes)
 
+    def initialize_inline(self) -> None:
+        """Call the call's own initializer here, if this is where its items will run."""
+        if self.mode.is_inline and self._setup and self._setup.initializer is not None:
+            bound(self._setup.initializer)(*self._setup.initargs)
+
     def config(self, **options: Any) -> RunConfig:
         """The configuration for the session of this call."""
         environment = current_environment(self.settings)
@@ -193,18 +236,36 @@ class RunBuilder:
         kind: NodeKind = NodeKind.MAP,
         run_kind: RunKind = RunKind.MAP,
         result_affecting: Mapping[str, Any] | None = None,
+        *,
+        iterables: int = 1,
     ) -> RunBuilder:
-        """`result_affecting` has the options of a file job that decide its results."""
+        """`result_affecting` has the options of a file job that decide its results.
+
+        With several `iterables`, each item is a tuple of as many arguments.
+        """
         check_callable("fn", fn)
-        name = name_of(fn)
+        name, kwargs = name_of(fn), self._setup.kwargs if self._setup else {}
+        if self._setup:
+            check_signature(fn, None if kind is NodeKind.STARMAP else iterables, kwargs)
+        if iterables > 1:
+            kind = NodeKind.STARMAP
+        if kwargs:
+            self.settings["has_kwargs"] = True
+            if "files" in self.settings:
+                self.settings["files"] += shared_paths(kwargs.values())
+        stored = with_kwargs(fn, kwargs)
         if self.mode.is_inline:
-            self.serializer.streams.hold(fn)
+            for each in (fn, *kwargs.values()):
+                self.serializer.streams.hold(each)
         is_needed = self.mode.is_durable or not self.mode.is_inline
-        self._functions[name] = self.serializer.dump(fn) if is_needed else Payload(b"")
+        self._functions[name] = (
+            dump_function(self.serializer, stored) if is_needed else Payload(b"")
+        )
         if self.mode.is_inline:
-            self.live_functions[name] = fn
+            self.live_functions[name] = stored
         if self.mode.is_durable:
             self._fingerprint[CODE] = digest(fn, "the function", self._libraries)
+            self._fingerprint |= digest_kwargs(kwargs, self._libraries)
             decisive = {
                 "seed": _seed_of(options),
                 "map or starmap": str(kind),

@@ -36,6 +36,13 @@ def bound(stored: Any) -> Callable[..., Any]:
     return call
 
 
+def as_initializer(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `bound(fn)` in the module of `fn`, whose variables are watched while it runs."""
+    if (call := bound(fn)) is not fn:
+        call.__module__ = getattr(fn, "__module__", "__main__")
+    return call
+
+
 def starred(fn: Callable[..., Any]) -> Callable[[Any], Any]:
     """Return a function that passes an item's members to `fn`, and a mapping's as keywords."""
 

@@ -25,6 +25,7 @@ from flexiq_mp._model.payloads import ErrorRecord, Payload
 from flexiq_mp._pickling.serializer import Serializer, run_initializer
 from flexiq_mp._platform import children
 from flexiq_mp._worker import capture, global_streams
+from flexiq_mp._worker.call_shapes import as_initializer
 from flexiq_mp._worker.environment import WorkerEnvironment
 from flexiq_mp._worker.item_loop import ItemLoop
 from flexiq_mp._worker.loops import loop_class
@@ -189,9 +190,10 @@ class MessageHandler:
             serializer = Serializer.worker(run.definitions.get)
             self._environment.install(serializer)
             with self._environment.loading():
-                function, arguments = serializer.load(initializer)
+                calls = list(serializer.load(initializer))
+                calls[::2] = map(as_initializer, calls[::2])
             with self._environment.initializing():
-                self._initialized = {identity: run_initializer(serializer, function, arguments)}
+                self._initialized = {identity: run_initializer(serializer, *calls)}
             global_streams.note_initializer()
         return self._initialized.get(identity, {})
 

@@ -49,9 +49,9 @@ def _output_path(path: str) -> str:
 )
 @click.option(
     "--on-error",
-    type=click.Choice(["raise", "collect"]),
+    type=click.Choice(["raise", "collect", "skip"]),
     default="raise",
-    help="Stop at a failed row (the default), or put it in the rejects and go on.",
+    help="Stop at a failed row (the default), put it in the rejects, or leave it out.",
 )
 @click.option(
     "--rejects", type=_output_path, metavar="PATH", help="Default: out.rejects.csv for out.csv."

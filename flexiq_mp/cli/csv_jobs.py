@@ -29,7 +29,7 @@ def run_one(
     except BaseException as error:
         return explain(error, fq.last_run())
     print_notice(f"{row_counts([report], report.rejects)}, in {duration(time.monotonic() - began)}")
-    return FAILED if report.rows_rejected else DONE
+    return FAILED if report.rejects else DONE
 
 
 class FileJobs:
@@ -54,17 +54,17 @@ class FileJobs:
                 self._show_progress(len(jobs))
         finally:
             self._bars.close()
-        rejects = os.path.join(os.path.dirname(jobs[0].rejects), "*.rejects*")
+        has_rejects = any(each.rejects for each in self._reports)
+        pattern = os.path.join(os.path.dirname(jobs[0].rejects), "*.rejects*")
+        rejects = pattern if has_rejects else None
         print_notice(
             f"{len(self._reports):,} of {pluralize(len(jobs), 'file')} done:"
             f" {row_counts(self._reports, rejects)}, in {duration(time.monotonic() - began)}"
         )
-        return max(
-            self._code, FAILED if any(each.rows_rejected for each in self._reports) else DONE
-        )
+        return max(self._code, FAILED if has_rejects else DONE)
 
     def _submit(self, fn: Callable[..., Any], job: fq.OutputPaths, options: dict[str, Any]) -> None:
-        own: dict[str, Any] = {"rejects": job.rejects}
+        own: dict[str, Any] = {} if options["on_error"] == "skip" else {"rejects": job.rejects}
         if options["run_id"] is not None:
             own["run_id"] = f"{options['run_id']}/{escape_controls(os.path.basename(job.target))}"
         try:

@@ -17,8 +17,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 _DASK_CONNECT_SECONDS = 10
 
 
-def count_option(name: str, least: int, help: str, **more: Any) -> Callable[[F], F]:
-    return click.option(name, type=click.IntRange(least), metavar="N", help=help, **more)
+def count_option(name: str, least: int | None, help: str, **more: Any) -> Callable[[F], F]:
+    kind = click.INT if least is None else click.IntRange(least)
+    return click.option(name, type=kind, metavar="N", help=help, **more)
 
 
 run_argument = click.argument("run_id", metavar="RUN")
@@ -32,7 +33,9 @@ progress_option = click.option(
 
 def executor_options(command: F) -> F:
     options: list[Callable[[F], F]] = [
-        count_option("--workers", 0, "Worker processes. Default: the usable CPUs."),
+        count_option(
+            "--workers", None, "Worker processes. Default: the usable CPUs; -2 is all but one."
+        ),
         count_option("--parents", 1, "Parents that share out the tasks.", default=1),
         count_option("--concurrency-per-parent", 1, "Tasks that a parent runs at once."),
         count_option("--max-buffered-tasks", 0, "Further tasks that a parent queues."),

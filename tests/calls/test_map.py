@@ -246,7 +246,7 @@ def test_seeded_results_depend_on_nothing_but_seed_and_index():
         ({"priority": 0.5}, "priority"),
         ({"queue": ""}, "queue"),
         ({"seed": "x"}, "seed"),
-        ({"workers": -1}, "workers"),
+        ({"workers": 1.5}, "workers"),
         ({"on_error": "ignore"}, "on_error"),
         ({"on_change": "merge"}, "on_change"),
         ({"progress": 3}, "progress"),
