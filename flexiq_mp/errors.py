@@ -8,7 +8,7 @@ class FlexiqError(Exception):
 
     Example:
         try:
-            fq.map(abs, [1], workers=-1)
+            fq.map(abs, [1], workers="many")
         except fq.FlexiqError as error:
             print(error)
     """

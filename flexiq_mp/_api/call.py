@@ -17,7 +17,7 @@ from flexiq_mp._formats.base import OpenFiles, Source
 from flexiq_mp._formats.iterables import is_listed, source_of
 from flexiq_mp._formats.registry import format_of
 from flexiq_mp._formats.several import items_of
-from flexiq_mp._model.options import StrPath, checked_path
+from flexiq_mp._model.options import StrPath, check_callable, checked_path
 from flexiq_mp._model.payloads import DeadLetter
 from flexiq_mp._model.records import NodeKind, RunKind
 from flexiq_mp._model.status import Failure
@@ -61,6 +61,7 @@ class Call:
     ) -> Call:
         """`more` has any further iterables, whose items are further arguments."""
         options = CallOptions.parse(given)
+        check_callable("fn", fn)  # first, in case the arguments are swapped
         items, length = items_of([items, *more])
         call = cls(options, len(items) if is_listed(items) else 0)
         builder = call._builder.for_map(fn, options.task, kind, iterables=1 + len(more))

@@ -116,7 +116,6 @@ class BaseClient:
         """
         setup = CallSetup.take(rest := dict(options))
         task = TaskOptions.parse(rest, others=["buffer", *_SUBMIT_OPTIONS])
-        items, _ = items_of([items, *more])
         manager = self._manager_for(run_id)
         builder = RunBuilder(manager.mode, run_id, partition_key, setup)
         builder.for_map(fn, task, iterables=1 + len(more))
@@ -124,6 +123,7 @@ class BaseClient:
             raise OptionError(
                 "buffer=False needs an executor whose throttle sets max_buffered_tasks"
             )
+        items, _ = items_of([items, *more])
         source = source_of(builder.serializer, manager.mode.is_durable, items)
         return self._submit(manager, builder, source, on_change, buffer=buffer)
 
