@@ -1,5 +1,5 @@
 PYTHON ?= python3
-BENCH ?= speed growth reruns dask
+BENCH ?= speed growth reruns cores dask
 
 .PHONY: demo test lint bench chaos
 

@@ -77,5 +77,10 @@ def efficiency(must: float, aim: float | None = None) -> Check:
     return Check("parallel efficiency", *seconds, must, aim, unit="%", factor=100 / 2)
 
 
+def cores(must: float | None = None, aim: float | None = None) -> Check:
+    """How many cores the caller can feed, for a workload that uses `harness.cores_fed`."""
+    return Check("cores that the caller can feed", (OURS, "cores"), must=must, aim=aim, unit="")
+
+
 def amount(label: str, name: str, figure: str, unit: str, limit: float | None = None) -> Check:
     return Check(label, (name, figure), must=limit, at_most=True, unit=unit)

@@ -35,6 +35,26 @@ def timed(action: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
+def cores_fed(action: Callable[[], Any]) -> tuple[dict[str, float], Any]:
+    """Times an action on a warm pool. `cores` is the workers' CPU time over this process's `cpu`.
+
+    That is how many cores this process could keep busy with such work.
+    """
+    import psutil
+
+    def workers_cpu() -> float:
+        family = psutil.Process().children(recursive=True)
+        return sum(sum(child.cpu_times()[:2]) for child in family) + sum(os.times()[2:4])
+
+    def measured() -> tuple[Any, float]:
+        start = time.process_time()
+        return action(), time.process_time() - start
+
+    before = workers_cpu()
+    seconds, (result, cpu) = timed(measured)
+    return {"seconds": seconds, "cpu": cpu, "cores": (workers_cpu() - before) / cpu}, result
+
+
 def digest(answer: object) -> str:
     return hashlib.sha256(repr(answer).encode()).hexdigest()
 
