@@ -12,6 +12,7 @@ from flexiq_mp._api.options import (
     WithKwargsKeywords,
     documented,
 )
+from flexiq_mp._model.options import OnError
 from flexiq_mp._model.records import NodeKind
 from flexiq_mp._model.status import Failure
 from flexiq_mp.stored import public
@@ -26,7 +27,7 @@ _NoFailures = Literal["raise", "skip"]
 
 # There is an overload for each form of arguments (one iterable, several, or one with `kwargs`),
 # each kind of function, and each with and without "collect". They stay apart, because a checker
-# infers no type for a lambda that fits two.
+# infers no type for a lambda that fits two. The last is for `batch_size`.
 
 
 # fmt: off
@@ -120,6 +121,11 @@ def map(
     fn: Callable[..., R], items: _Items, *,
     on_error: _Collect, **options: Unpack[WithKwargsKeywords],
 ) -> list[R | Failure]: ...
+@overload
+def map(
+    fn: Callable[..., Any], items: _Items, *more: _Items,
+    batch_size: int | None, on_error: OnError = ..., **options: Unpack[CommonKeywords],
+) -> list[Any]: ...
 # fmt: on
 @public
 @documented
@@ -183,6 +189,11 @@ def starmap(
     fn: Callable[..., R], tuples: Iterable[Iterable[Any]], *,
     on_error: _Collect, **options: Unpack[CommonKeywords],
 ) -> list[R | Failure]: ...
+@overload
+def starmap(
+    fn: Callable[..., Any], tuples: Iterable[Iterable[Any]], *,
+    batch_size: int | None, on_error: OnError = ..., **options: Unpack[CommonKeywords],
+) -> list[Any]: ...
 # fmt: on
 @public
 @documented
@@ -297,6 +308,11 @@ def imap(
     fn: Callable[..., R], items: _Items, *,
     ordered: bool = ..., on_error: _Collect, **options: Unpack[WithKwargsKeywords],
 ) -> Generator[R | Failure, None, None]: ...
+@overload
+def imap(
+    fn: Callable[..., Any], items: _Items, *more: _Items, ordered: bool = ...,
+    batch_size: int | None, on_error: OnError = ..., **options: Unpack[CommonKeywords],
+) -> Generator[Any, None, None]: ...
 # fmt: on
 @public
 @documented

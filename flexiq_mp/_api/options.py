@@ -10,6 +10,7 @@ from flexiq_mp._display.progress import Bars, ProgressOption
 from flexiq_mp._model.options import (
     OnChange,
     OnError,
+    StepKeywords,
     TaskKeywords,
     TaskOptions,
     check_name,
@@ -105,8 +106,8 @@ class SubmitKeywords(TaskKeywords, InitializerKeywords, total=False):
     kwargs: Mapping[str, Any] | None
 
 
-class BaseKeywords(TaskKeywords, InitializerKeywords, total=False):
-    """A call's options but `kwargs` and `on_error`, by which overloads differ."""
+class BaseKeywords(StepKeywords, InitializerKeywords, total=False):
+    """A call's options but `kwargs`, `batch_size` and `on_error`, by which overloads differ."""
 
     workers: int | None
     progress: ProgressOption
@@ -126,6 +127,7 @@ class CommonKeywords(BaseKeywords, total=False):
 
 
 class CallKeywords(CommonKeywords, total=False):
+    batch_size: int | None
     on_error: OnError
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from flexiq_mp._ipc import progress_page
 from flexiq_mp._pickling.packed import is_packed
+from flexiq_mp._worker.call_shapes import finished
 from flexiq_mp._worker.item_loop import ItemLoop
 from flexiq_mp.errors import OptionError
 
@@ -74,7 +75,8 @@ class GroupLoop(ItemLoop):
         if task.needs_seeding:
             task.seed(start, items)
         with task.files.group(pieces) if task.files else nullcontext():
-            return _listed(task.call(_columns(items) if task.spec.kind == "starmap" else items))
+            batch = _columns(items) if task.spec.kind == "starmap" else items
+            return _listed(finished(task.call(batch)))
 
     def _record(self, pieces: list[Sequence[Any]], values: Any, count: int) -> None:
         if type(values) is not list or len(values) != count:

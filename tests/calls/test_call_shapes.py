@@ -370,6 +370,14 @@ def test_generators_are_drained_and_coroutines_awaited(workers):
         assert Path("out.csv").read_text() == "n\n1\n1\n"
 
 
+def test_a_batch_is_awaited_and_gets_the_kwargs():
+    async def scaled(numbers, scale):
+        return [n * scale for n in numbers]
+
+    for fn in (scaled, lambda numbers, scale: scaled(numbers, scale)):
+        assert fq.map(fn, range(3), batch_size=2, kwargs={"scale": 2}) == [0, 2, 4]
+
+
 def test_futures_and_steps_finish_their_results(executor):
     for fn in lazy_functions()[:3]:
         assert executor.submit(fn, 1).result() == [1, 1]

@@ -1,7 +1,7 @@
 """The types that calls have. `make lint` checks this with mypy, and nothing runs it."""
 
 from collections.abc import AsyncIterator, Generator, Iterator
-from typing import Literal, assert_type
+from typing import Any, Literal, assert_type
 
 import flexiq_mp as fq
 
@@ -45,6 +45,7 @@ def check(on_error: Literal["raise", "collect"]) -> None:
     assert_type(fq.imap(half, [1], ordered=False), Generator[float, None, None])
     assert_type(fq.imap(repeat, [1], "a"), Generator[str, None, None])
     assert_type(fq.imap(fetch, [1], on_error="collect"), Generator[bytes | fq.Failure, None, None])
+    assert_type(fq.map(sorted, [1], batch_size=8, on_error="collect"), list[Any])
     # Strict mypy reports these comments if the mistakes go unseen.
     fq.map(half, ["a"])  # type: ignore[arg-type]
     fq.map(half, [1], on_error="ignore")  # type: ignore[call-overload]
