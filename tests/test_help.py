@@ -11,7 +11,7 @@ import pytest
 from support import run_script
 
 import flexiq_mp as fq
-from flexiq_mp._model.options import TaskKeywords
+from flexiq_mp._model.options import StepKeywords, TaskKeywords
 
 RECORDS = [fq.Failure, fq.RunStatus, fq.NodeStatus, fq.Stats, fq.ParentStats, fq.CsvReport]
 STATES = [fq.RunState, fq.NodeState]
@@ -93,6 +93,7 @@ def test_each_field_and_option_is_described(documented):
     elif documented in STATES:
         names = set(documented.__members__)
     else:
-        names = {*inspect.signature(documented).parameters, *TaskKeywords.__annotations__}
+        keywords = TaskKeywords if documented is fq.Workflow.fan_out else StepKeywords
+        names = {*inspect.signature(documented).parameters, *keywords.__annotations__}
     entries = re.findall(r"^    ([\w, ]+): ", inspect.getdoc(documented), re.MULTILINE)
     assert names - {"self", "options"} <= set(", ".join(entries).split(", "))
