@@ -15,6 +15,7 @@ INTERRUPTED = 0xC000013A if IS_WINDOWS else -2  # the exit code after an uncaugh
 SEGFAULT = "(?i:access.violation)" if IS_WINDOWS else "SIGSEGV"  # how an error names `segfault`
 # Popen's options for a process that `interrupt` can reach alone: its own console or session.
 INTERRUPTIBLE = {"creationflags": 0x08000000} if IS_WINDOWS else {"start_new_session": True}
+OWN_GROUP = {"creationflags": 0x200} if IS_WINDOWS else {"process_group": 0}
 _PRESS_CTRL_C = """
 import ctypes, sys
 kernel = ctypes.WinDLL("kernel32")
@@ -44,6 +45,13 @@ def not_under_wine(reason):
     return _skip_if(is_wine(), reason)
 
 
+def posix_signal(name):
+    """A parameter for `send_signal` that is skipped on Windows."""
+    import pytest
+
+    return pytest.param(name, marks=posix_only(f"Windows has no {name}"))
+
+
 def is_wine():
     if not IS_WINDOWS:
         return False
@@ -68,11 +76,23 @@ def wait_for_file(path, timeout=30):
 
 def note(path, value=""):
     """Append a line, from any process, and give its number. No two calls get the same."""
-    with open(path, "a", encoding="utf-8") as file:
-        file.write(f"{value}\n")
-        file.flush()
+    with open(path, "ab", buffering=0) as file:
+        if IS_WINDOWS:  # There, to append is to seek and then to write.
+            wait_until(lambda: _lock_until_closed(file))
+        file.write(f"{value}\n".encode())
         end = file.tell()
     return Path(path).read_bytes()[:end].count(b"\n") if os.path.exists(path) else 0
+
+
+def _lock_until_closed(file):
+    import msvcrt
+
+    file.seek(1 << 30)  # past the content, as nobody can read a locked byte
+    try:
+        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+    except PermissionError:
+        return False
+    return True
 
 
 def notes(path):
@@ -110,6 +130,30 @@ def interrupt(pid=None):
             assert sender.wait() == 0, sender.stderr.read()
     else:
         signal.raise_signal(signal.SIGINT)
+
+
+def send_signal(pid, name):
+    """Send a signal by its name. "SIGKILL" and "SIGINT" work on Windows too."""
+    import signal
+
+    if portable := {"SIGKILL": kill, "SIGINT": interrupt}.get(name):
+        portable(pid)
+    else:
+        os.kill(pid, signal.Signals[name])
+
+
+def parent_pid():
+    if not IS_WINDOWS:
+        return os.getppid()
+    import psutil
+
+    return psutil.Process().ppid()  # `os.getppid` aborts Wine.
+
+
+def c_library():
+    import ctypes
+
+    return ctypes.CDLL("ucrtbase" if IS_WINDOWS else None)
 
 
 def segfault():

@@ -8,11 +8,13 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from joblib import Parallel, delayed
+from support import posix_only
 
 import flexiq_mp as fq
 import flexiq_mp.joblib
 from flexiq_mp._pickling.serializer import Serializer
 
+removes_a_mapped_file = posix_only("Windows cannot remove a mapped file")
 VIEWS = {
     "rows": lambda a: a[1:3],
     "reversed and strided": lambda a: a[::-2, 1::2],
@@ -71,7 +73,13 @@ def test_read_only_and_copy_on_write_modes_leave_the_file_alone(table):
     assert table[0, :2].tolist() == [0, 1]
 
 
-@pytest.mark.parametrize("fate", ["deleted", "replaced", "nameless"])
+@pytest.mark.parametrize(
+    "fate",
+    [
+        *(pytest.param(fate, marks=removes_a_mapped_file) for fate in ("deleted", "replaced")),
+        "nameless",
+    ],
+)
 def test_a_memmap_without_a_file_can_be_read_but_not_written(table, fate):
     if fate == "nameless":
         with tempfile.TemporaryFile() as file:
@@ -86,6 +94,7 @@ def test_a_memmap_without_a_file_can_be_read_but_not_written(table, fate):
         fq.map(increment, [table], workers=2)
 
 
+@removes_a_mapped_file
 def test_a_reader_without_the_file_names_it(table):
     payload = Serializer.caller().dump(table)
     os.rename("table.raw", "moved.raw")

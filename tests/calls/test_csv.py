@@ -1,10 +1,9 @@
 import os
 import random
-import signal
 from pathlib import Path
 
 import pytest
-from support import note, notes, run_script, start_script, wait_for_file, wait_until
+from support import kill, note, notes, run_script, start_script, wait_for_file, wait_until
 
 import flexiq_mp as fq
 
@@ -42,7 +41,7 @@ def test_failed_crashed_and_hung_rows_go_to_the_rejects():
     def task(row):
         number = int(row["id"])
         if number == 9_000:
-            os.kill(os.getpid(), signal.SIGKILL)
+            kill()
         if number == 15_000:
             wait_for_file("never")
         return {"other": 1} if number == 19_999 else {"id": 1 // (number - 7)}

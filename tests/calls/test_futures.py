@@ -316,7 +316,7 @@ def test_an_inline_initializer_is_pickled_only_for_a_stored_run():
             executor.submit_map(abs, [1], run_id="kept")
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_a_child_of_multiprocessing_runs_script_code_and_waits_for_its_futures(method):
     run_script(
         """

@@ -1,7 +1,6 @@
 import gc
 import multiprocessing
 import os
-import signal
 import sys
 import threading
 import time
@@ -15,7 +14,7 @@ from sklearn.datasets import make_classification
 from sklearn.metrics import accuracy_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.tree import DecisionTreeClassifier
-from support import note, notes, wait_until
+from support import interrupt, kill, note, notes, wait_until
 from threadpoolctl import threadpool_info
 
 import flexiq_mp.joblib  # noqa: F401
@@ -75,7 +74,7 @@ def test_a_grid_search_gives_the_serial_scores_though_a_worker_is_killed():
     def score(estimator, features, labels):
         if is_on_our_worker() and note("scored") == 5:
             note("killed")
-            os.kill(os.getpid(), signal.SIGKILL)
+            kill()
         return accuracy_score(labels, estimator.predict(features))
 
     def scores(n_jobs):
@@ -180,7 +179,7 @@ def test_ctrl_c_stops_the_work_though_the_input_is_blocked():
 
     def calls():
         yield from [delayed(sleep)(), delayed(wait_until)(lambda: notes("sleeping"))]
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        interrupt()
         released.wait()
 
     try:

@@ -1,12 +1,11 @@
 import json
 import os
 import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
 import pytest
-from support import TESTS
+from support import start_python
 
 
 class Command:
@@ -15,14 +14,9 @@ class Command:
     def __init__(self):
         self.started = []
 
-    def start(self, *args, env=None, **options):
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        process = subprocess.Popen(
-            # -P leaves the working directory off the path, as the installed command does.
-            [sys.executable, "-P", "-m", "flexiq_mp", *map(str, args)],
-            env={**os.environ, "PYTHONPATH": TESTS, **(env or {})},
-            **{**pipes, "text": True, **options},
-        )
+    def start(self, *args, stdin=subprocess.DEVNULL, **options):
+        # -P leaves the working directory off the path, as the installed command does.
+        process = start_python("-P", "-m", "flexiq_mp", *args, stdin=stdin, **options)
         self.started.append(process)
         return process
 
@@ -52,7 +46,7 @@ def cli():
 def write():
     def write(path, text):
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(textwrap.dedent(text))
+        Path(path).write_text(textwrap.dedent(text), "utf-8", newline="")
         return path
 
     return write

@@ -1,16 +1,25 @@
 import gzip
 import os
-import pty
 import random
-import signal
 import subprocess
 from pathlib import Path
 
 import pytest
-from support import notes, wait_for_file, wait_until
+from support import (
+    INTERRUPTIBLE,
+    IS_WINDOWS,
+    KILLED,
+    kill,
+    notes,
+    posix_only,
+    send_signal,
+    wait_for_file,
+    wait_until,
+)
 
 ROOT = Path(__file__).parents[2]
 NO_DASHBOARD = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+STOP = "SIGINT" if IS_WINDOWS else "SIGTERM"
 INVERT = """
     def invert(row):
         return {"id": row["id"], "inverse": 6 // int(row["id"])}
@@ -139,7 +148,9 @@ def test_several_inputs_get_an_output_each_and_fail_alone(cli, write):
     command = ["csv", "job.py:invert", *inputs, "-o", "out", "--on-error", "collect"]
     command += ["--parents", 2, "--max-buffered-tasks", 1, "--run-id", "all"]
     _, err = cli(*command, code=2)
-    assert "gone.csv: No such file" in err and "b/in.csv goes to out/in-2.csv" in err
+    assert "gone.csv: No such file" in err and "b/in.csv goes to out/in-2.csv" in err.replace(
+        os.sep, "/"
+    )
     assert "4 of 5 files done: 5 rows read, 3 written, 2 rejected" in err.splitlines()[-1]
     outputs = {name: Path("out", name).read_bytes() for name in os.listdir("out")}
     assert outputs["in.csv"] == b"id,inverse\n1,6\n"
@@ -167,6 +178,7 @@ def test_jobs_to_stdout_keep_each_others_rejects(cli, write):
     assert len(list(Path().glob("stdout.rejects*"))) == 2
 
 
+@posix_only("symbolic links need a privilege on Windows")
 def test_no_output_overwrites_another_input(cli, write):
     write("out/b.csv", numbers(1))
     os.symlink("out/b.csv", "a.csv")
@@ -210,8 +222,8 @@ def test_a_job_killed_at_random_points_ends_with_the_same_bytes(cli, write):
     for calls in sorted(random.Random(1).sample(range(1, 1_700), 5)):
         process = cli.start(*command)
         wait_until(lambda calls=calls: len(notes("calls")) >= calls)
-        process.kill()
-        assert process.wait() == -signal.SIGKILL and not os.path.exists("out.csv")
+        kill(process.pid)
+        assert process.wait() == KILLED and not os.path.exists("out.csv")
     before = len(notes("calls"))
     write("go", "")
     cli(*command, code=1)
@@ -221,15 +233,15 @@ def test_a_job_killed_at_random_points_ends_with_the_same_bytes(cli, write):
 
 
 @pytest.mark.parametrize(
-    ("number", "output", "run_id"),
-    [(signal.SIGINT, "out.csv", "job"), (signal.SIGTERM, "out/", "job/in.csv")],
+    ("name", "output", "run_id"),
+    [("SIGINT", "out.csv", "job"), (STOP, "out/", "job/in.csv")],
 )
-def test_a_signal_keeps_finished_rows_and_charges_none(cli, write, number, output, run_id):
+def test_a_signal_keeps_finished_rows_and_charges_none(cli, write, name, output, run_id):
     command = ["csv", write("job.py", HELD) + ":held", write("in.csv", numbers(4)), "-o", output]
-    process = cli.start(*command, "--run-id", "job", "--workers", 1)
+    process = cli.start(*command, "--run-id", "job", "--workers", 1, **INTERRUPTIBLE)
     wait_for_file("holding")
     wait_until(lambda: cli.json("status", run_id)["completed"] == 3)
-    process.send_signal(number)
+    send_signal(process.pid, name)
     assert cli.finish(process, 130)[1].strip() == "flexiq-mp: interrupted"
     status = cli.json("status", run_id)
     assert (status["state"], status["steps"]["held"]["attempts"]) == ("interrupted", 3)
@@ -250,14 +262,19 @@ def test_a_signal_is_heard_while_nobody_reads_the_output(cli, write):
                 print("x" * 1000)
     """
     inputs = write("a.csv", numbers(1)), write("b.csv", numbers(1))
-    process = cli.start("csv", write("job.py", script) + ":flood", *inputs, "-o", "out")
+    process = cli.start(
+        "csv", write("job.py", script) + ":flood", *inputs, "-o", "out", **INTERRUPTIBLE
+    )
     wait_for_file("printed")
-    process.terminate()
+    send_signal(process.pid, STOP)
     assert process.wait(30) == 130
 
 
+@posix_only("Windows has no pty")
 @pytest.mark.parametrize("output", ["out.csv", "out/"])
 def test_a_terminal_gets_a_bar(cli, write, output):
+    import pty
+
     command = ["csv", write("job.py", HELD) + ":held", write("in.csv", numbers(4)), "-o", output]
     screen, terminal = pty.openpty()
     process = cli.start(*command, stderr=terminal, stdout=subprocess.DEVNULL)
@@ -281,7 +298,7 @@ def test_without_dask_the_error_says_what_to_install(cli, write):
 def test_rows_run_on_a_dask_cluster(cli, write):
     from distributed import LocalCluster
 
-    write("job.py", "import os\ndef parent(row): return {'parent': os.getppid()}")
+    write("job.py", "import psutil\ndef parent(row): return {'parent': psutil.Process().ppid()}")
     with LocalCluster(
         n_workers=1,
         threads_per_worker=1,

@@ -63,7 +63,7 @@ def test_a_failed_run_is_shown_without_its_classes_and_resumed(cli, write):
     assert r"Bad: \x1b[2J" in cli("status", "job", "check[1]")[0]
     assert "has no node 'other'" in cli("status", "job", "other", code=2)[1]
     cli("report", "job", "-o", "run.html")
-    assert "&lt;script&gt;" in Path("run.html").read_text()
+    assert "&lt;script&gt;" in Path("run.html").read_text("utf-8")
     assert not os.path.exists("imports")
 
     (failure,) = cli.json("failures", "job")

@@ -1,12 +1,21 @@
 import os
 import shutil
-import signal
 import sqlite3
 from contextlib import closing
 from pathlib import Path
 
 import pytest
-from support import note, notes, run_script, wait_for_file, wait_until
+from support import (
+    INTERRUPTIBLE,
+    KILLED,
+    note,
+    notes,
+    posix_signal,
+    run_script,
+    send_signal,
+    wait_for_file,
+    wait_until,
+)
 
 import flexiq_mp as fq
 
@@ -57,16 +66,16 @@ def test_a_later_worker_elsewhere_runs_a_workflow(cli, write):
     assert fq.Client("jobs.db").run("flow").result() == 30
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
-def test_held_requests_outlive_their_worker(cli, write, client, number):
+@pytest.mark.parametrize("name", ["SIGKILL", posix_signal("SIGTERM"), "SIGINT"])
+def test_held_requests_outlive_their_worker(cli, write, client, name):
     runs = [client.submit_map(gated("go"), [n]) for n in range(12)]
     throttle = ("--concurrency-per-parent", 1, "--max-buffered-tasks", 1)
-    first = cli.start("worker", *STORE, *throttle)
+    first = cli.start("worker", *STORE, *throttle, **INTERRUPTIBLE)
     wait_for_file("calls")
     second = cli.start("worker", *STORE, *throttle, "--drain")
     wait_until(lambda: len(notes("calls")) == 2)  # The two share the line.
-    first.send_signal(number)
-    _, err = cli.finish(first, -number if number == signal.SIGKILL else 130)
+    send_signal(first.pid, name)
+    _, err = cli.finish(first, KILLED if name == "SIGKILL" else 130)
     assert "Traceback" not in err
     write("go", "")
     cli.finish(second)

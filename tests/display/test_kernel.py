@@ -165,9 +165,8 @@ def test_a_bar_is_one_output_that_updates(kernel, first):
 def test_a_restart_leaves_no_worker(kernel):
     kernel.run("fq.map(lambda _: note('pids', os.getpid()), [1], workers=1)")
     kernel.start("""
-        import subprocess
         def work(_):
-            note("pids", subprocess.Popen(["sleep", "60"]).pid)
+            note("pids", start_sleeper().pid)
             note("pids", os.getpid())
             time.sleep(60)
         fq.Executor(workers=1).submit_map(work, [1]).wait()

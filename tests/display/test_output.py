@@ -1,5 +1,4 @@
 import contextlib
-import ctypes
 import io
 import logging
 import os
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import notes, run_script, start_script, wait_for_file, wait_until
+from support import c_library, notes, run_script, start_script, wait_for_file, wait_until
 
 import flexiq_mp as fq
 
@@ -42,19 +41,22 @@ def test_lines_arrive_while_the_task_runs():
     def talk(_):
         print("python")
         os.write(1, b"descriptor \xff\n")
-        subprocess.run(["echo", "subprocess"], check=True)
-        ctypes.CDLL(None).printf(b"native\n")
+        subprocess.run("echo subprocess", shell=True, check=True)
+        c_library().puts(b"native")
         wait_for_file("seen")
 
     with contextlib.redirect_stdout(io.StringIO()) as out, fq.Executor(workers=1) as executor:
         executor.submit_map(talk, [1])
-        wait_until(lambda: "native\n" in out.getvalue(), timeout=10)
+        wait_until(lambda: "native" in out.getvalue(), timeout=10)
         Path("seen").touch()
-    assert out.getvalue() == "python\ndescriptor \ufffd\nsubprocess\nnative\n"
+    assert (
+        out.getvalue().replace(os.linesep, "\n")
+        == "python\ndescriptor \ufffd\nsubprocess\nnative\n"
+    )
 
 
 def test_a_stream_that_cannot_take_the_text():
-    ascii_only = io.TextIOWrapper(io.BytesIO(), "ascii")
+    ascii_only = io.TextIOWrapper(io.BytesIO(), "ascii", newline="\n")
     with contextlib.redirect_stdout(ascii_only):
         fq.map(print, ["é"])
         assert ascii_only.buffer.getvalue() == b"\\xe9\n"
@@ -75,7 +77,7 @@ def test_a_flood_waits_for_its_reader():
             received += len(data)
             if received < 140_000_000 and received % 1_000_000 < len(data):
                 largest = max(largest, psutil.Process(process.pid).memory_info().rss)
-    assert (process.returncode, received) == (0, 150_000_000)
+    assert (process.returncode, received) == (0, 1_500_000 * (99 + len(os.linesep)))
     assert 0 < largest < 80_000_000
 
 

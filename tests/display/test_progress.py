@@ -1,13 +1,11 @@
 import contextlib
 import os
-import pty
 import re
 import signal
-import termios
 import time
 
 import pytest
-from support import run_script, start_script, wait_for_file
+from support import posix_only, run_script, start_script, wait_for_file
 
 import flexiq_mp as fq
 from flexiq_mp._display.progress import Bars
@@ -17,6 +15,9 @@ PRELUDE = "import logging, sys, time; import flexiq_mp as fq; from support impor
 
 def on_terminal(source, size=(24, 80), meanwhile=lambda process: None):
     """All that a script writes to a terminal."""
+    import pty
+    import termios
+
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, size)
     with start_script(PRELUDE + source, stdout=theirs, stderr=theirs) as process:
@@ -52,6 +53,7 @@ def screen(written):
     return [line.rstrip() for line in lines if line.strip()]
 
 
+@posix_only("Windows has no pty")
 def test_only_a_call_that_keeps_a_person_waiting_gets_a_bar():
     source = """
         from flexiq_mp._display.progress import Bars
@@ -67,6 +69,7 @@ def test_no_bar_in_a_log_file():
     assert run_script(PRELUDE + " fq.map(time.sleep, [0.6])") == ("", "")
 
 
+@posix_only("Windows has no pty")
 def test_output_does_not_tear_the_bar():
     source = """
         logging.basicConfig(format="%(message)s")
@@ -83,12 +86,14 @@ def test_output_does_not_tear_the_bar():
     assert bar.startswith("talking: 100%")
 
 
+@posix_only("Windows has no pty")
 def test_half_a_line_is_not_overwritten():
     source = " fq.map(lambda _: print('half', end=''), [1], progress='x')"
     half, bar = screen(on_terminal(source, (0, 0)))  # as in some containers
     assert half == "half" and bar.startswith("x: 100%")
 
 
+@posix_only("Windows has no pty")
 def test_one_bar_for_each_fan_out():
     source = """
         workflow = fq.Workflow("w").step("seed", list, args=([0.05] * 6,))
@@ -103,6 +108,7 @@ def test_one_bar_for_each_fan_out():
     assert after == "after"
 
 
+@posix_only("Windows has no pty")
 def test_it_sits_below_the_programs_own_bar():
     source = """
         from tqdm import tqdm
@@ -114,6 +120,7 @@ def test_it_sits_below_the_programs_own_bar():
     assert [line.partition(":")[0] for line in screen(written)] == ["hello", "inner", "outer"]
 
 
+@posix_only("Windows has no pty")
 def test_bars_and_prints_work_after_ctrl_c():
     source = """
         try:

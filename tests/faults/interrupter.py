@@ -7,12 +7,14 @@ import faulthandler
 import random
 import signal
 import sys
+import threading
 import time
 
 import flexiq_mp as fq
 
 ITEMS = [[x, bytes(800_000)] if x == 100 else [x] for x in range(300)]
 EXPECTED = [x * x for x in range(300)]
+ALARM = getattr(signal, "SIGALRM", signal.SIGINT)
 raised = []
 
 
@@ -33,12 +35,22 @@ def excuse(unraisable):
         sys.__unraisablehook__(unraisable)
 
 
+def set_alarm(seconds):
+    """Gives the function that cancels it."""
+    if hasattr(signal, "setitimer"):
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        return lambda: signal.setitimer(signal.ITIMER_REAL, 0)
+    timer = threading.Timer(seconds, signal.raise_signal, [ALARM])
+    timer.start()
+    return lambda: (timer.cancel(), timer.join())
+
+
 def is_interrupted(call, after):
     raised.clear()
     try:
-        signal.setitimer(signal.ITIMER_REAL, after)
+        cancel = set_alarm(after)
         results = call()
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        cancel()
     except KeyboardInterrupt:
         return True
     if raised:
@@ -53,7 +65,7 @@ def main(how, form, store, rounds):
         items = iter(ITEMS) if form == "iter" else ITEMS
         return list(getattr(fq, how)(square, items, run_id=run_id, workers=2))
 
-    signal.signal(signal.SIGALRM, interrupt)
+    signal.signal(ALARM, interrupt)
     sys.unraisablehook = excuse
     chance = random.Random(f"{how} {form} {store}")
     seconds, interrupts = [], 0

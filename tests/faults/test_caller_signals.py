@@ -1,27 +1,38 @@
 """Callers that are killed, interrupted, suspended or forked, or that just leave."""
 
 import os
-import signal
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 from faults import kit
-from support import notes, run_script, wait_for_file, wait_until
+from support import (
+    INTERRUPTED,
+    INTERRUPTIBLE,
+    interrupt,
+    kill,
+    notes,
+    posix_only,
+    posix_signal,
+    run_script,
+    send_signal,
+    suspend,
+    unsuspend,
+    wait_for_file,
+)
 
 import flexiq_mp as fq
 
 BUSY = """
-    import os, subprocess, sys, time
+    import os, sys, time
     from faults import kit
-    from support import note
+    from support import note, start_sleeper
     import flexiq_mp as fq
 
     def task(item):
         if not item:
             return bytes(4 << 20)
-        note("pids", subprocess.Popen(["sleep", "600"]).pid)
+        note("pids", start_sleeper().pid)
         note("pids", os.getpid())
         kit.hold_the_gil()
 
@@ -35,18 +46,19 @@ BUSY = """
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP])
-def test_a_killed_caller_leaves_no_process_and_no_file(number):
+@pytest.mark.parametrize("name", ["SIGKILL", posix_signal("SIGTERM"), posix_signal("SIGHUP")])
+def test_a_killed_caller_leaves_no_process_and_no_file(name):
     os.mkdir("temp")
     with kit.running(BUSY, env={"TMPDIR": os.path.abspath("temp")}) as caller:
         pids = kit.wait_for_numbers("pids", 4)
         wait_for_file("ready")
-        caller.send_signal(number)
+        send_signal(caller.pid, name)
         kit.wait_until_gone(pids, timeout=2)
     assert os.listdir("temp") == []
     assert sorted(os.listdir()) == ["pids", "ready", "script.py", "temp"]
 
 
+@posix_only("Windows has no fork")
 def test_a_forked_child_does_not_keep_a_killed_callers_workers_alive():
     with kit.running(BUSY, "fork") as caller:
         (child,) = kit.wait_for_numbers("fork", 1)
@@ -55,7 +67,7 @@ def test_a_forked_child_does_not_keep_a_killed_callers_workers_alive():
             caller.kill()
             kit.wait_until_gone(pids, timeout=2)
         finally:
-            os.kill(child, signal.SIGKILL)
+            kill(child)
 
 
 STUCK = """
@@ -84,11 +96,11 @@ STUCK = """
 
 @pytest.mark.parametrize("form", ["map", "imap", "executor"])
 def test_ctrl_c_stops_saves_and_charges_nothing(form):
-    with kit.running(STUCK, form, start_new_session=True) as caller:
+    with kit.running(STUCK, form, **INTERRUPTIBLE) as caller:
         pids = kit.wait_for_numbers("pids", 1)
-        os.killpg(caller.pid, signal.SIGINT)
+        interrupt(caller.pid)
         _, err = caller.communicate(timeout=3)
-    assert caller.returncode == -signal.SIGINT
+    assert caller.returncode == INTERRUPTED
     assert err.count("Traceback") == 1 and err.rstrip().endswith("KeyboardInterrupt")
     assert all(map(kit.is_gone, pids))
     with fq.Client("job.db") as client:
@@ -104,18 +116,18 @@ def test_ctrl_c_stops_saves_and_charges_nothing(form):
 def test_ctrl_c_is_heard_while_another_process_holds_the_store():
     source = "import sqlite3, time\nc = sqlite3.connect('job.db')\nc.execute('BEGIN IMMEDIATE')\n"
     source += "open('held', 'w').close()\ntime.sleep(600)"
-    with kit.running(STUCK, "map") as caller:
+    with kit.running(STUCK, "map", **INTERRUPTIBLE) as caller:
         pids = kit.wait_for_numbers("pids", 1)
         with kit.running(source, name="holder.py"):
             wait_for_file("held")
-            caller.send_signal(signal.SIGINT)
+            interrupt(caller.pid)
             kit.wait_until_gone([*pids, caller.pid], timeout=4)
     assert kit.is_intact("job.db")
 
 
 def test_after_ctrl_c_last_run_finishes_the_job():
     source = """
-        import os, signal, time
+        import signal, time
         from faults import kit
         import flexiq_mp as fq
 
@@ -123,7 +135,6 @@ def test_after_ctrl_c_last_run_finishes_the_job():
 
         def task(x):
             if x == 10 and kit.is_first_time("once"):
-                os.kill(os.getppid(), signal.SIGINT)
                 time.sleep(600)
             return kit.logged_square(x)
 
@@ -132,7 +143,10 @@ def test_after_ctrl_c_last_run_finishes_the_job():
         except KeyboardInterrupt:
             print(fq.last_run().status().state, sum(fq.last_run().retry().result()))
     """
-    assert run_script(source) == ("interrupted 506\n", "")
+    with kit.running(source, **INTERRUPTIBLE) as caller:
+        wait_for_file("once")
+        interrupt(caller.pid)
+        assert (*caller.communicate(timeout=30), caller.wait()) == ("interrupted 506\n", "", 0)
     assert kit.numbers("ran") == list(range(12))
 
 
@@ -154,15 +168,15 @@ def test_a_suspended_caller_reads_results_before_it_judges_timeouts():
     """
     with kit.running(source) as caller:
         kit.wait_for_numbers("started", 2)
-        caller.send_signal(signal.SIGSTOP)
-        wait_until(lambda: psutil.Process(caller.pid).status() == psutil.STATUS_STOPPED)
+        suspend(caller.pid)
         Path("go").touch()
         time.sleep(0.9)  # The suspension itself, which has to outlast the timeout.
-        caller.send_signal(signal.SIGCONT)
+        unsuspend(caller.pid)
         _, err = caller.communicate(timeout=30)
     assert notes("sizes") == ["600000"], err
 
 
+@posix_only("Windows has no fork")
 def test_both_sides_of_a_fork_go_on_working():
     source = """
         import os, sys
@@ -187,6 +201,7 @@ def test_both_sides_of_a_fork_go_on_working():
     assert kit.is_intact("job.db")
 
 
+@posix_only("Windows has no fork")
 @pytest.mark.parametrize("wait", ["run.result()", "next(stream)"])
 def test_a_forked_child_that_waits_for_its_parents_run_does_not_hang(wait):
     source = f"""
@@ -209,6 +224,7 @@ def test_a_forked_child_that_waits_for_its_parents_run_does_not_hang(wait):
     assert run_script(source)[0] == "0 [None]\n"
 
 
+@posix_only("Windows has no fork")
 def test_threads_that_fork_beside_a_running_map_do_not_deadlock():
     source = """
         import faulthandler, os, sys, threading
@@ -255,7 +271,14 @@ def test_a_caller_that_exits_without_shutting_down_leaves_nothing(ending, code):
 
 
 @pytest.mark.parametrize(
-    "setup", ["os.closerange(0, 3)", "signal.signal(signal.SIGCHLD, signal.SIG_IGN)"]
+    "setup",
+    [
+        "os.closerange(0, 3)",
+        pytest.param(
+            "signal.signal(signal.SIGCHLD, signal.SIG_IGN)",
+            marks=posix_only("Windows has no SIGCHLD"),
+        ),
+    ],
 )
 def test_a_caller_that_is_set_up_as_a_daemon_works(setup):
     source = f"""

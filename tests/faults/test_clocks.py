@@ -1,14 +1,12 @@
 """Delays and timeouts, when the wall clock is stepped or the whole job is paused."""
 
-import os
-import signal
 import time
 from functools import partial
 from pathlib import Path
 
 import pytest
 from faults import kit
-from support import note, notes, run_script, wait_for_file, wait_until
+from support import note, notes, run_script, suspend, unsuspend, wait_for_file, wait_until
 
 import flexiq_mp as fq
 from flexiq_mp._pool import local
@@ -69,11 +67,11 @@ def test_a_pause_of_the_whole_job_times_no_item_out():
     with kit.running(source) as caller:
         pids = [caller.pid, *kit.wait_for_numbers("worker", 1)]
         for pid in pids:
-            os.kill(pid, signal.SIGSTOP)
+            suspend(pid)
         time.sleep(1.1)
         Path("go").touch()
         for pid in reversed(pids):
-            os.kill(pid, signal.SIGCONT)
+            unsuspend(pid)
         assert caller.communicate(timeout=30) == ("done\n", "")
 
 

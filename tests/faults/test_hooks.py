@@ -1,6 +1,6 @@
 """The order of the hooks that run at a fork and at exit."""
 
-from support import run_script
+from support import posix_only, run_script
 
 
 def test_exit_hooks_run_by_stage_and_survive_an_error():
@@ -15,6 +15,7 @@ def test_exit_hooks_run_by_stage_and_survive_an_error():
     assert "ZeroDivisionError" in err
 
 
+@posix_only("Windows has no fork")
 def test_a_child_runs_resets_before_guards_whichever_was_registered_first():
     out, _ = run_script("""
         import os

@@ -39,7 +39,7 @@ def test_ctrl_c_at_the_end_of_a_with_block_still_waits_for_the_runs_to_stop():
     source = """
         import os, signal, threading
         from faults import kit
-        from support import note
+        from support import interrupt, note
         import flexiq_mp as fq
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -49,14 +49,14 @@ def test_ctrl_c_at_the_end_of_a_with_block_still_waits_for_the_runs_to_stop():
                 note("pids", os.getpid())
                 kit.hold_the_gil()
 
-        def interrupt():
+        def press_ctrl_c():
             kit.wait_for_numbers("pids", 1)
-            os.kill(os.getpid(), signal.SIGINT)
+            interrupt()
 
         try:
             with fq.Executor("job.db", workers=1) as executor:
                 executor.submit_map(task, [0], run_id="job")
-                threading.Thread(target=interrupt).start()
+                threading.Thread(target=press_ctrl_c).start()
         except KeyboardInterrupt:
             print(kit.is_gone(*kit.numbers("pids")), flush=True)
         print(fq.map(task, [0], store="job.db", run_id="job"))

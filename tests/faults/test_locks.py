@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from faults import kit
-from support import run_script, wait_for_file
+from support import posix_only, run_script, wait_for_file
 
 import flexiq_mp as fq
 from flexiq_mp._platform import locks
@@ -16,6 +16,7 @@ from flexiq_mp._store.database import Store
 STATE = "import flexiq_mp as fq; print(fq.Client('store/job.db').run('job').status().state)"
 
 
+@posix_only("on Windows, closing a file drops no other lock on it")
 @pytest.mark.parametrize("has_ofd_locks", [True, False])
 def test_a_copy_of_the_store_costs_neither_the_claim_nor_a_result(has_ofd_locks):
     source = f"""
@@ -38,6 +39,7 @@ def test_a_copy_of_the_store_costs_neither_the_claim_nor_a_result(has_ofd_locks)
     assert kit.completed("store/job.db") > 50_000 and kit.is_intact("store/job.db")
 
 
+@posix_only("on Windows, closing a file drops no other lock on it")
 def test_without_ofd_locks_a_deleted_wal_is_an_error(monkeypatch):
     monkeypatch.setattr(locks, "HAS_OFD_LOCKS", False)
     fq.map(abs, [1], store="store/job.db", run_id="job")
@@ -76,6 +78,7 @@ def test_the_wal_stays_until_the_last_connection_of_the_process_closes():
     assert sorted(os.listdir("store")) == ["job.db", "job.db-owners"]
 
 
+@posix_only("Windows has no fork")
 def test_a_forked_child_neither_drops_a_claim_nor_keeps_a_dead_parents():
     source = """
         import os, sys

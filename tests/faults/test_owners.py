@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from faults import kit
-from support import notes, run_script, wait_for_file, wait_until
+from support import IS_WINDOWS, KILLED, notes, parent_pid, run_script, wait_for_file, wait_until
 
 import flexiq_mp as fq
 
@@ -50,11 +50,13 @@ def test_a_run_has_one_live_owner_and_its_store_may_have_more(owner, client):
 
 
 def test_one_process_cannot_own_a_run_twice_under_any_name():
-    os.symlink("job.db", "link.db")
+    alias = "JOB.DB" if IS_WINDOWS else "link.db"
+    if not IS_WINDOWS:
+        os.symlink("job.db", alias)
     with fq.Executor("job.db", workers=1) as executor:
         executor.submit_map(wait_for_file, ["go"], run_id="job")
         with pytest.raises(fq.RunBusyError) as caught:
-            fq.map(wait_for_file, ["go"], store="link.db", run_id="job")
+            fq.map(wait_for_file, ["go"], store=alias, run_id="job")
         source = "import flexiq_mp as fq; print(fq.Client('job.db').run('job').status().state)"
         assert run_script(source)[0] == "running\n"  # The refusal did not drop the lock.
         Path("go").touch()
@@ -66,7 +68,7 @@ def test_a_dead_owners_run_is_taken_over(owner, client, is_pid_reused):
     owner.kill()
     owner.wait()
     if is_pid_reused:
-        kit.sql("job.db", f"UPDATE runs SET owner_pid = {os.getppid()}")
+        kit.sql("job.db", f"UPDATE runs SET owner_pid = {parent_pid()}")
     status = client.run("job").wait(timeout=30)
     assert (status.state, status.node("square_or_wait[5]").state) == ("interrupted", "pending")
     Path("go").touch()
@@ -142,9 +144,9 @@ def test_results_ahead_of_a_long_item_are_saved_within_a_second():
 
 
 FLOW = """
-    import os, signal, sys
+    import sys
     from faults import kit
-    from support import note
+    from support import kill, note
     import flexiq_mp as fq
     from flexiq_mp._store import changes
 
@@ -153,7 +155,7 @@ FLOW = """
         def and_die(*args, **kwargs):
             apply(*args, **kwargs)
             if wanted(*args):
-                os.kill(os.getpid(), signal.SIGKILL)
+                kill()
         setattr(changes, change, and_die)
 
     if "during expansion" in sys.argv:
@@ -177,7 +179,7 @@ FLOW = """
     [("during expansion", 2, 1), ("before the fan-in", 1, 1), ("at the end", 1, 2)],
 )
 def test_a_workflow_resumes_after_a_kill_inside_a_transaction(moment, seeds, sums):
-    run_script(FLOW, moment, code=-9)
+    run_script(FLOW, moment, code=KILLED)
     assert run_script(FLOW)[0] == "2646700 [1, 200, 1]\n"
     assert (len(notes("seeds")), len(notes("sums"))) == (seeds, sums)
     assert kit.is_intact("job.db")

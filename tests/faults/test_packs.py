@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from faults import kit
-from support import wait_until
+from support import IS_WINDOWS, wait_until
 
 import flexiq_mp as fq
 from flexiq_mp._store import blob_store
@@ -82,8 +82,9 @@ def test_a_pack_is_on_disk_before_the_commit_that_names_it(monkeypatch):
     monkeypatch.setattr(os, "fsync", fsync)
     job([1])
     (pack,) = packs()
-    needed = [pack, pack.parent, pack.parent.parent, Path()]
-    assert [named_at_sync.get(path.stat().st_ino) for path in needed] == [[(0,)]] * 4
+    folders = [] if IS_WINDOWS else [pack.parent, pack.parent.parent, Path()]  # It syncs none.
+    needed = [pack, *folders]
+    assert [named_at_sync.get(path.stat().st_ino) for path in needed] == [[(0,)]] * len(needed)
 
 
 def test_a_throw_away_store_spills_what_its_memory_does_not_hold():

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from faults import kit
-from support import note, notes, run_script, wait_for_file
+from support import IS_WINDOWS, KILLED, note, notes, posix_only, run_script, wait_for_file
 
 import flexiq_mp as fq
 
@@ -79,6 +79,7 @@ FILLING = """
 """
 
 
+@posix_only("Windows has no limit on the size of files to set")
 @pytest.mark.parametrize(
     ("size", "room"),
     [(7_000, 300_000), (300_000, 1 << 20), (2 << 20, 1 << 20)],
@@ -94,6 +95,7 @@ def test_a_full_disk_gives_a_clear_error_and_the_run_resumes(size, room):
     assert notes("seen")[-1] == "39" and seen.isdisjoint(notes("ran"))
 
 
+@posix_only("Windows has no limit on the size of files to set")
 @pytest.mark.parametrize("size", [100, 300_000, 2 << 20], ids=["rows", "packs", "blobs"])
 def test_a_disk_that_is_too_full_to_start_gives_a_clear_error(size):
     source = f"""
@@ -111,6 +113,7 @@ def test_a_disk_that_is_too_full_to_start_gives_a_clear_error(size):
     assert run_script(source)[0] == f"refused\n{size}\n"
 
 
+@posix_only("Windows has no limit on the size of files to set")
 @pytest.mark.parametrize("make", ["bytes", "bytearray"])
 def test_a_result_that_the_temporary_disk_has_no_room_for_says_so(make):
     source = f"""
@@ -125,6 +128,7 @@ def test_a_result_that_the_temporary_disk_has_no_room_for_says_so(make):
     assert out.startswith("1 1 ") and "File too large" in out
 
 
+@posix_only("Windows has no permission bits")
 @pytest.mark.parametrize("locked", ["everything", "job.db", "job.db-owners"])
 def test_a_read_only_store_gives_a_clear_error_and_stays_intact(locked):
     source = """
@@ -180,17 +184,29 @@ def test_a_file_that_is_not_ours_is_refused_and_left_untouched(make, reason):
     assert look() == before
 
 
-@pytest.mark.parametrize("path", ["folder", "pipe", "file/job.db", "file/below/job.db"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        "folder",
+        pytest.param("pipe", marks=posix_only("Windows has no FIFOs")),
+        "file/job.db",
+        "file/below/job.db",
+    ],
+)
 def test_a_path_that_cannot_be_a_store_is_refused(path):
-    os.mkdir("folder"), os.mkfifo("pipe"), Path("file").touch()
-    with pytest.raises(fq.StoreError, match=path):
+    os.mkdir("folder"), Path("file").touch()
+    if path == "pipe":
+        os.mkfifo(path)
+    named = path.replace("/", r"[/\\]")
+    with pytest.raises(fq.StoreError, match=named):
         fq.map(abs, [1], store=path)
-    with pytest.raises(fq.StoreError, match=path):
+    with pytest.raises(fq.StoreError, match=named):
         fq.Executor(path)
-    with pytest.raises(fq.StoreError, match=path):
+    with pytest.raises(fq.StoreError, match=named):
         fq.Client(path).submit_map(abs, [1])
 
 
+@posix_only("Windows has no permission bits")
 def test_an_executor_refuses_a_new_store_in_a_read_only_folder(monkeypatch):
     os.mkdir("locked", 0o500)
     if os.geteuid() == 0:  # Root may write anywhere.
@@ -210,6 +226,7 @@ def test_a_damaged_database_gives_an_error_and_no_wrong_answer():
     assert fq.map(abs, [-1]) == [1]
 
 
+@posix_only("Windows has no types of mounts")
 @pytest.mark.parametrize("kind", ["nfs4", "lustre"])
 def test_a_store_on_a_network_works_without_wal(monkeypatch, kind):
     fq.map(abs, [-1], store="job.db", run_id="local")
@@ -231,7 +248,8 @@ def test_the_store_and_its_blobs_are_private_and_hold_no_environment(monkeypatch
         with fq.Executor("new/job.db", workers=1) as executor:
             executor.submit_map(bytes, [2 << 20, 300_000]).wait()
             paths = [Path("new"), *Path("new").rglob("*")]
-            assert {stat.S_IMODE(path.stat().st_mode) & 0o077 for path in paths} == {0}
+            if not IS_WINDOWS:  # There, files inherit their folder's access list.
+                assert {stat.S_IMODE(path.stat().st_mode) & 0o077 for path in paths} == {0}
     finally:
         os.umask(earlier)
     assert list(Path("new").glob("job.db-blobs/*/*"))
@@ -277,16 +295,17 @@ def test_deleting_a_run_gives_the_disk_back(size):
 
 def test_a_kill_while_a_run_is_created_leaves_no_blob_for_good():
     source = """
-        import os, signal, sys
+        import os, sys
+        from support import kill
         import flexiq_mp as fq
         from flexiq_mp._store import runs
 
         if sys.argv[1:]:
             add_items = runs.add_items
-            runs.add_items = lambda *args: add_items(*args) or os.kill(os.getpid(), signal.SIGKILL)
+            runs.add_items = lambda *args: add_items(*args) or kill()
         print(*fq.map(len, [bytes(2 << 20)], store="job.db", run_id="job"))
     """
-    run_script(source, "die before the commit", code=-9)
+    run_script(source, "die before the commit", code=KILLED)
     assert run_script(source)[0] == f"{2 << 20}\n"
     with fq.Client("job.db") as client:
         client.delete_run("job")
@@ -306,7 +325,8 @@ def test_a_store_works_where_a_removed_one_left_its_inodes():
 
 def test_a_kill_while_a_run_is_reopened_loses_no_blob():
     source = """
-        import os, signal, sys
+        import os, sys
+        from support import kill
         import flexiq_mp as fq
         from flexiq_mp._store import runs
 
@@ -315,7 +335,7 @@ def test_a_kill_while_a_run_is_reopened_loses_no_blob():
             revise = runs.revise
 
             def revise_and_die_at_the_commit(tx, *args):
-                die = lambda sql: sql == "COMMIT" and os.kill(os.getpid(), signal.SIGKILL)
+                die = lambda sql: sql == "COMMIT" and kill()
                 tx.connection.set_trace_callback(die)
                 revise(tx, *args)
 
@@ -324,7 +344,7 @@ def test_a_kill_while_a_run_is_reopened_loses_no_blob():
         fq.map(task, ["later"], store="job.db", run_id="job", on_error="collect")
     """
     run_script(source)
-    run_script(source, "die", code=-9)
+    run_script(source, "die", code=KILLED)
     Path("later").touch()
     with fq.Executor("job.db", workers=1) as executor:
         assert executor.run("job").retry().result() == [2 << 20]

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import subprocess
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,12 +10,22 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from faults import kit
-from support import note, run_script, wait_until
+from support import (
+    IS_WINDOWS,
+    OWN_GROUP,
+    linux_only,
+    note,
+    posix_only,
+    run_script,
+    start_sleeper,
+    wait_until,
+)
 
 import flexiq_mp as fq
 from flexiq_mp import _platform
 
 
+@linux_only("only Linux has cgroups")
 @pytest.mark.parametrize(
     ("membership", "files", "quotas"),
     [
@@ -40,6 +49,7 @@ def test_cgroup_quotas(membership, files, quotas):
     assert sorted(_platform.cgroup_quotas("root", "membership")) == quotas
 
 
+@posix_only("Windows has no types of mounts")
 @pytest.mark.parametrize(
     ("kinds", "is_shared"),
     [
@@ -58,7 +68,7 @@ def test_which_file_systems_count_as_networked(monkeypatch, kinds, is_shared):
 def test_a_child_in_its_own_group_ends_with_its_worker(end):
     def task(_):
         if kit.is_first_time("once"):
-            child = subprocess.Popen(["sleep", "600"], process_group=0)
+            child = start_sleeper(**OWN_GROUP)
             note("child", child.pid)
             child.wait() if end == "timeout" else os._exit(1)
 
@@ -69,17 +79,23 @@ def test_a_child_in_its_own_group_ends_with_its_worker(end):
 @pytest.mark.parametrize(
     "start",
     [
-        "subprocess.Popen(['sleep', '600'], process_group=0).pid",
-        "os.posix_spawnp('sleep', ['sleep', '600'], os.environ, setpgroup=0)",
-        "os.fork() or (os.setpgid(0, 0), note('child', os.getpid()), kit.hold_the_gil())",
+        "start_sleeper(**OWN_GROUP).pid",
+        pytest.param(
+            "os.posix_spawnp('sleep', ['sleep', '600'], os.environ, setpgroup=0)",
+            marks=posix_only("Windows has no posix_spawn"),
+        ),
+        pytest.param(
+            "os.fork() or (os.setpgid(0, 0), note('child', os.getpid()), kit.hold_the_gil())",
+            marks=posix_only("Windows has no fork"),
+        ),
     ],
     ids=["subprocess", "spawn", "fork"],
 )
 def test_a_child_in_its_own_group_ends_with_a_killed_caller(start):
     source = f"""
-        import os, subprocess
+        import os
         from faults import kit
-        from support import note
+        from support import OWN_GROUP, note, start_sleeper
         import flexiq_mp as fq
 
         def task(_):
@@ -95,10 +111,10 @@ def test_a_child_in_its_own_group_ends_with_a_killed_caller(start):
 
 def test_a_task_sees_only_the_children_that_it_started():
     def task(_):
-        os.system("true")
+        os.system("exit 0")
         return psutil.Process().children()
 
-    assert fq.map(task, [0]) == [[]] and fq.map(os.system, ["exit 1"]) == [256]
+    assert fq.map(task, [0]) == [[]] and fq.map(os.system, ["exit 1"]) == [1 if IS_WINDOWS else 256]
 
 
 TEMPORARY = """
@@ -130,6 +146,7 @@ TEMPORARY = """
 """
 
 
+@linux_only("finds deleted files through /proc")
 @pytest.mark.parametrize("filled_by", ["rows", "blobs"])
 def test_a_failed_call_does_not_keep_a_full_temporary_folder(filled_by):
     assert run_script(TEMPORARY, filled_by)[0] == "None True [1]\n"

@@ -7,7 +7,7 @@ import traceback
 import numpy as np
 import pytest
 from faults import kit
-from support import notes, run_script
+from support import notes, posix_only, run_script
 
 import flexiq_mp as fq
 
@@ -216,6 +216,7 @@ def test_large_results_outlive_their_run():
     assert array.sum() == 1 << 20
 
 
+@posix_only("Windows has no limit on descriptors to set")
 def test_many_live_large_results_need_few_descriptors():
     source = """
         import resource
@@ -236,6 +237,7 @@ def test_a_result_over_sqlites_limit_for_a_value_is_stored():
         executor.delete_run("job")
 
 
+@posix_only("Windows has no limit on descriptors to set")
 def test_a_fan_in_gets_more_large_results_than_descriptors_may_be_in_flight():
     source = """
         import os, resource, tempfile

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 from faults import kit
-from support import note, notes, run_script, wait_for_file, wait_until
+from support import not_under_wine, note, notes, run_script, wait_for_file, wait_until
 
 import flexiq_mp as fq
 
@@ -228,11 +228,11 @@ def test_the_shared_pool_recovers_from_a_dead_coordinator():
     assert fq.map(abs, [-1]) == [1]
 
 
+@not_under_wine("Wine does not count handles")
 def test_faults_leak_no_descriptor_and_no_thread():
     source = """
         import contextlib, gc, os, threading
-        import psutil
-        from support import wait_until
+        from support import count_open_files, wait_until
         import flexiq_mp as fq
 
         def misbehave():
@@ -247,7 +247,7 @@ def test_faults_leak_no_descriptor_and_no_thread():
 
         def usage():
             gc.collect()
-            return psutil.Process().num_fds() + threading.active_count()
+            return count_open_files() + threading.active_count()
 
         misbehave()
         before = usage()

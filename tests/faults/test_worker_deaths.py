@@ -2,8 +2,6 @@
 
 import ctypes
 import os
-import signal
-import subprocess
 import sys
 import time
 import traceback
@@ -11,7 +9,20 @@ from pathlib import Path
 
 import pytest
 from faults import kit
-from support import note, notes, run_script, segfault, wait_for_file, wait_until
+from support import (
+    SEGFAULT,
+    kill,
+    note,
+    posix_only,
+    posix_signal,
+    run_script,
+    segfault,
+    send_signal,
+    start_sleeper,
+    suspend,
+    wait_for_file,
+    wait_until,
+)
 
 import flexiq_mp as fq
 
@@ -21,8 +32,8 @@ def split(results):
     return [each for i, each in enumerate(results) if i not in failures], failures
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-def test_a_worker_killed_mid_item_charges_only_that_item(number):
+@pytest.mark.parametrize("name", ["SIGKILL", posix_signal("SIGTERM")])
+def test_a_worker_killed_mid_item_charges_only_that_item(name):
     def task(x):
         if x == 20 and kit.is_first_time("once"):
             note("victim", os.getpid())
@@ -31,7 +42,7 @@ def test_a_worker_killed_mid_item_charges_only_that_item(number):
 
     with fq.Executor(workers=2) as executor:
         run = executor.submit_map(task, range(50))
-        os.kill(*kit.wait_for_numbers("victim", 1), number)
+        send_signal(*kit.wait_for_numbers("victim", 1), name)
         assert run.result() == list(range(50))
         attempts = [run.status().node(f"task[{i}]").attempts for i in range(50)]
     assert attempts == [1] * 20 + [2] + [1] * 29
@@ -41,7 +52,7 @@ def test_a_worker_killed_while_idle_charges_nothing():
     with fq.Executor(workers=1) as executor:
         for _ in range(3):
             run = executor.submit_map(lambda _: os.getpid(), [0])
-            os.kill(*run.result(), signal.SIGKILL)
+            kill(*run.result())
             assert run.status().node("<lambda>").attempts == 1
 
 
@@ -49,10 +60,10 @@ def test_a_worker_killed_with_a_large_order_half_read_charges_nothing():
     items = [os.urandom(20_000) for _ in range(500)] + [os.urandom(30 << 20)]
     with fq.Executor(workers=1) as executor:
         (pid,) = fq.map(lambda _: os.getpid(), [0], executor=executor)
-        os.kill(pid, signal.SIGSTOP)
+        suspend(pid)
         run = executor.submit_map(len, items[::-1])
         wait_until(lambda: run.status().state == "running")
-        os.kill(pid, signal.SIGKILL)
+        kill(pid)
         assert run.result() == list(map(len, items[::-1]))
         assert run.status().node("len").attempts == len(items)
 
@@ -67,7 +78,7 @@ def test_a_worker_killed_halfway_through_a_report_charges_nothing(size):
             frame = b"".join(chunks)
             link._outgoing.append(([frame[: len(frame) // 2]], blob))
             flush(link)
-            os.kill(os.getpid(), signal.SIGKILL)
+            kill()
 
         if kit.is_first_time("once"):
             flush, Connection.flush = Connection.flush, send_all_but_the_end
@@ -82,7 +93,7 @@ def test_a_worker_killed_halfway_through_a_report_charges_nothing(size):
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        (segfault, "SIGSEGV.*in segfault"),
+        (segfault, f"{SEGFAULT}.*in segfault"),
         (lambda: os._exit(9), "code 9"),
         (lambda: os._exit(0), "code 0"),
         (lambda: sys.exit(4), r"sys.exit\(4\)"),
@@ -106,6 +117,7 @@ def test_crashes_and_exceptions_draw_on_separate_attempts():
     assert fq.map(task, [0], max_retries=1) == [4]
 
 
+@posix_only("Windows has no fork")
 @pytest.mark.parametrize("is_native", [False, True])
 def test_a_death_is_noticed_though_a_forked_child_lives_on(is_native):
     def task(_):
@@ -123,6 +135,7 @@ def test_a_death_is_noticed_though_a_forked_child_lives_on(is_native):
     kit.wait_until_gone(kit.numbers("child"))
 
 
+@posix_only("Windows has no fork")
 def test_a_tasks_forked_child_that_calls_sys_exit_just_exits():
     def task(x):
         if (child := os.fork()) == 0:
@@ -152,7 +165,7 @@ def test_an_items_clock_starts_when_it_does():
 def test_a_timeout_kills_what_the_item_started_and_is_retried():
     def task(_):
         if kit.is_first_time("once"):
-            child = subprocess.Popen(["sleep", "600"])
+            child = start_sleeper()
             note("child", child.pid)
             child.wait()
         return "second"
@@ -181,15 +194,17 @@ def test_a_raise_stops_only_its_own_calls_items():
 
 @pytest.mark.parametrize("on_error", ["raise", "collect"])
 def test_workers_that_cannot_start_give_one_error(monkeypatch, on_error):
-    script = Path("broken-python").absolute()
-    script.write_text("#!/bin/sh\necho >> starts\necho 'libpython is missing' >&2\nexit 1\n")
-    script.chmod(0o700)
-    monkeypatch.setattr(sys, "executable", str(script))
+    Path("sitecustomize.py").write_text(
+        "import os\nopen(f'start-{os.urandom(8).hex()}', 'w').close()\n"
+        "os.write(2, b'libpython is missing\\n')\nos._exit(1)"
+    )
+    monkeypatch.setenv("PYTHONPATH", os.getcwd())
     with fq.Executor(workers=2) as executor:
         with pytest.raises(fq.WorkerStartError, match="libpython is missing"):
             fq.map(abs, range(1_000), executor=executor, on_error=on_error)
-        assert len(notes("starts")) < 10
-        monkeypatch.setattr(sys, "executable", "/no/such/python")
+        assert 0 < len(list(Path().glob("start-*"))) < 10
+        for name in ("executable", "_base_executable"):
+            monkeypatch.setattr(sys, name, "/no/such/python")
         with pytest.raises(fq.WorkerStartError, match="/no/such/python"):
             fq.map(abs, range(1_000), executor=executor, on_error=on_error)
         monkeypatch.undo()
@@ -213,11 +228,11 @@ def test_a_function_that_workers_cannot_load_gives_one_error(form):
         else:
             list(getattr(fq, form)(Unloadable(), range(1_000), executor=executor))
     shown = "".join(traceback.format_exception(caught.value))
-    assert caught.match("no_such_module") and "_worker/main.py" in shown
+    assert caught.match("no_such_module") and os.path.join("_worker", "main.py") in shown
 
 
 @pytest.mark.parametrize(
-    ("initializer", "reason"), [(lambda: 1 / 0, "ZeroDivisionError"), (segfault, "SIGSEGV")]
+    ("initializer", "reason"), [(lambda: 1 / 0, "ZeroDivisionError"), (segfault, SEGFAULT)]
 )
 def test_a_failing_initializer_gives_one_error(initializer, reason):
     executor = fq.Executor(workers=2, initializer=initializer)

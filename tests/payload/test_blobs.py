@@ -4,8 +4,8 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
+from support import IS_WINDOWS, count_open_files, not_under_wine, posix_only
 
 from flexiq_mp._platform import blobs
 from flexiq_mp._platform.blobs import Blob
@@ -13,16 +13,22 @@ from flexiq_mp._platform.blobs import Blob
 DATA = bytes(range(256)) * 1024
 
 
-@pytest.mark.parametrize("data", [b"", b"small", DATA])
+@pytest.mark.parametrize("data", [b"", b"small", DATA], ids=len)
 def test_a_view_is_private_and_outlives_its_blob(data):
-    before = psutil.Process().num_fds()
     blob = Blob.write([data[:3], memoryview(data)[3:]])
     first, second = blob.map(), blob.map()
     first[:] = bytes(len(data))
     assert blob.map() == data
     del blob
     assert second == data
-    assert psutil.Process().num_fds() <= before
+
+
+@not_under_wine("Wine does not count handles")
+@pytest.mark.parametrize("data", [b"", b"small", DATA], ids=len)
+def test_a_view_holds_no_descriptor(data):
+    before = count_open_files()
+    view = Blob.write([data]).map()
+    assert count_open_files() <= before and view == data
 
 
 def test_adopt_takes_a_descriptor_at_any_offset():
@@ -41,7 +47,8 @@ def test_a_saved_blob_is_private_and_never_overwritten(tmp_path):
     with pytest.raises(FileExistsError):
         Blob.write([b"other"]).save(path)
     assert Blob.at(path).map() == DATA
-    assert path.stat().st_mode & 0o777 == 0o600
+    if not IS_WINDOWS:  # There, files inherit their folder's access list.
+        assert path.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_truncated_file_is_an_error(tmp_path):
@@ -70,6 +77,7 @@ def test_threads_share_the_overflow_file(monkeypatch):
     assert [int(blob.map()) for blob in written] == list(range(400))
 
 
+@posix_only("Windows has no fork")
 def test_thousands_of_blobs_and_a_fork_under_a_low_limit():
     script = """if True:
         import os, resource

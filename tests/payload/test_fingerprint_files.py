@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import notes, run_script
+from support import notes, posix_only, run_script
 
 import flexiq_mp as fq
 from flexiq_mp._fingerprint.digests import describe_changes, differing, fingerprint
@@ -167,6 +167,7 @@ def fingerprints(script, *args):
     return json.loads(run_script(script + PRINT, *args, env={"PYTHONDONTWRITEBYTECODE": "1"})[0])
 
 
+@posix_only("builds a shared object with cc")
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_a_rebuilt_extension_counts_for_what_reaches_it():
     script = """

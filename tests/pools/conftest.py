@@ -1,12 +1,9 @@
 import contextlib
 import logging
-import os
-import subprocess
-import sys
 
 import distributed
 import pytest
-from support import wait_until
+from support import start_python, wait_until
 
 import flexiq_mp as fq
 from flexiq_mp.dask import DaskPool
@@ -62,11 +59,13 @@ class Farm:
     def add(self, threads=1):
         home = self._folder / f"machine-{len(self.processes)}"
         home.mkdir(parents=True)
-        command = [sys.executable, "-m", "distributed.cli.dask_worker"]
+        command = ["-m", "distributed.cli.dask_worker"]
         command += [self.client.scheduler.address, "--host", HOST, "--nthreads", str(threads)]
         command += ["--no-nanny", "--no-dashboard", "--dashboard-address", f"{HOST}:0"]
-        environment = {**os.environ, "TMPDIR": str(home), "PYTHONPATH": ""}
-        self.processes.append(subprocess.Popen(command, cwd=home, env=environment))
+        environment = {"TMPDIR": str(home), "PYTHONPATH": ""}
+        self.processes.append(
+            start_python(*command, cwd=home, env=environment, stdout=None, stderr=None)
+        )
         return self.processes[-1]
 
     def close(self):

@@ -5,14 +5,14 @@ import itertools
 import logging
 import os
 import random
-import signal
+import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-from support import note, notes, wait_for_file, wait_until
+from support import kill, note, notes, wait_for_file, wait_until
 
 import flexiq_mp as fq
 
@@ -61,7 +61,7 @@ def test_classes_and_exceptions_keep_their_identity(new_executor):
 def test_a_crash_and_a_timeout_are_charged_to_their_items_alone(new_executor):
     def work(x):
         if x == 300:
-            os.kill(os.getpid(), signal.SIGKILL)
+            kill()
         if x == 700:
             time.sleep(60)
         return x
@@ -110,10 +110,12 @@ def test_prints_and_log_records_reach_the_caller(new_executor, capsys, caplog):
 
 
 def test_workers_are_initialized_and_recycled(new_executor):
-    options = {"initializer": os.umask, "initargs": (0o17,), "max_tasks_per_child": 2}
+    options = {"initializer": sys.setswitchinterval, "initargs": (0.25,), "max_tasks_per_child": 2}
     with new_executor(**options) as executor:
-        pairs = fq.map(lambda _: (os.umask(0o17), os.getpid()), range(6), executor=executor)
-    assert {mask for mask, _ in pairs} == {0o17}
+        pairs = fq.map(
+            lambda _: (sys.getswitchinterval(), os.getpid()), range(6), executor=executor
+        )
+    assert {interval for interval, _ in pairs} == {0.25}
     assert len({pid for _, pid in pairs}) >= 3
 
 

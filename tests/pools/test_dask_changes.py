@@ -1,12 +1,10 @@
 """Dask workers and schedulers that come and go."""
 
-import os
-import signal
 import time
 
 import dask
 import pytest
-from support import note, notes, wait_for_file, wait_until
+from support import kill, note, notes, parent_pid, suspend, unsuspend, wait_for_file, wait_until
 
 import flexiq_mp as fq
 from flexiq_mp._ipc.messages import TaskSpec
@@ -20,7 +18,7 @@ def test_a_run_waits_for_workers_uses_new_ones_and_outlives_a_killed_one(farm, t
 
     def work(x):
         if x >= 50:
-            note(started, os.getppid())
+            note(started, parent_pid())
             wait_for_file(go)
         return x
 
@@ -44,12 +42,12 @@ def test_a_frozen_machine_does_not_hold_up_a_cancel_and_serves_again_later(farm,
     with fq.Executor(pool=DaskPool(farm.client)) as executor:
         run = executor.submit_map(lambda path: note(path) and time.sleep(60), [tmp_path / "ran"])
         wait_until(lambda: notes(tmp_path / "ran"))
-        machine.send_signal(signal.SIGSTOP)
+        suspend(machine.pid)
         try:
             run.cancel()
             wait_until(lambda: not executor.stats().parents[0].running)
         finally:
-            machine.send_signal(signal.SIGCONT)
+            unsuspend(machine.pid)
         assert run.wait(30).state == "cancelled"
         assert fq.map(abs, [-1], executor=executor) == [1]
 
@@ -57,7 +55,7 @@ def test_a_frozen_machine_does_not_hold_up_a_cancel_and_serves_again_later(farm,
 def test_an_item_that_kills_machines_ends_and_no_other_does(farm):
     def work(x):
         if x == 150:
-            os.kill(os.getppid(), signal.SIGKILL)
+            kill(parent_pid())
             time.sleep(60)
         return x
 

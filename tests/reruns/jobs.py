@@ -2,8 +2,9 @@
 
 import csv
 import itertools
-import os
 from pathlib import Path
+
+from support import kill
 
 import flexiq_mp as fq
 from flexiq_mp._pickling import block_writer
@@ -77,7 +78,7 @@ def run_until_killed(name, writes):
 
     def dying(store, tx, begin, work):
         if "IMMEDIATE" in begin and next(moments) == writes:
-            os.kill(os.getpid(), 9)
+            kill()
         return attempt(store, tx, begin, work)
 
     Store._attempt = dying

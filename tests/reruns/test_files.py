@@ -1,7 +1,6 @@
 """Which files a run sees, and which changes to them make a result stale."""
 
 import contextlib
-import ctypes
 import dataclasses
 import importlib
 import inspect
@@ -13,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import note, notes, run_script
+from support import IS_WINDOWS, KILLED, c_library, note, notes, run_script
 
 import flexiq_mp as fq
 from flexiq_mp._model.records import Role, StoredSpan
@@ -127,7 +126,7 @@ def test_missing_files_and_listings_are_shared(run):
     make("override", "in/b")
     assert seen() == ([], ["in", "override"], 0)
     with checking() as (check, _):
-        assert check.changed_shared()[0].phrase == f"the folder {os.getcwd()}/in changed (b)"
+        assert check.changed_shared()[0].phrase == f"the folder {os.path.abspath('in')} changed (b)"
         check.accept_shared()
     assert seen() == NOTHING
     os.remove("in/b")
@@ -155,7 +154,8 @@ def test_code_libraries_and_temporary_files_do_not_count(run, monkeypatch):
 
         with tempfile.TemporaryDirectory(dir=".") as folder:
             make(f"{folder}/sub/x")[0].read_text()
-        Path("/proc/uptime").read_text()
+        if sys.platform == "linux":
+            Path("/proc/uptime").read_text()
         list(importlib.metadata.distributions(name="none"))
         return inspect.getsource(late_module)
 
@@ -192,7 +192,8 @@ def list_and_write_beside(path):
 
 def list_and_copy_in_a_subprocess(path):
     os.listdir(path.parent)
-    subprocess.run(["cp", path, path.with_suffix(f".{os.urandom(4).hex()}")], check=True)
+    copy = ["cmd", "/c", "copy"] if os.name == "nt" else ["cp"]
+    subprocess.run([*copy, path, path.with_suffix(f".{os.urandom(4).hex()}")], check=True)
 
 
 def move_away(path):
@@ -224,10 +225,10 @@ def test_a_job_is_not_stale_by_its_own_writes(run, job):
 @pytest.mark.parametrize("job", WRITERS)
 def test_nor_by_writes_that_a_kill_kept_from_being_reported(job):
     source = f"""
-        import os, shutil, signal, subprocess, time
+        import os, shutil, subprocess, time
         from pathlib import Path
         import flexiq_mp as fq
-        from support import note, notes, wait_for_file
+        from support import kill, note, notes, parent_pid, wait_for_file
         exec({inspect.getsource(job)!r})
 
         def task(item):
@@ -236,7 +237,7 @@ def test_nor_by_writes_that_a_kill_kept_from_being_reported(job):
                 wait_for_file("first is stored")
             {job.__name__}(path)
             if is_last:
-                os.kill(os.getppid(), signal.SIGKILL)
+                kill(parent_pid())
                 time.sleep(30)
 
         a, b, folder = Path("in/a"), Path("in/b"), Path("in")
@@ -245,7 +246,7 @@ def test_nor_by_writes_that_a_kill_kept_from_being_reported(job):
             note("first is stored")
     """
     make("in/a", "in/b")
-    run_script(source, code=-9)
+    run_script(source, code=KILLED)
     assert seen() == NOTHING
     with contextlib.closing(Store(default_path())) as store:
         store.write(runs.note_owner, 1)
@@ -266,8 +267,8 @@ def test_outputs_are_not_checked(run):
 
 def test_native_code_may_fill_a_folder_that_all_items_name(run):
     def task(item):
-        descriptor = ctypes.CDLL(None).creat(bytes(item[1] / str(item[0])), 0o600)
-        os.close(descriptor)
+        create = c_library()["_creat" if IS_WINDOWS else "creat"]
+        os.close(create(bytes(item[1] / str(item[0])), 0o600))
 
     make("out/input")
     run(task, [(n, Path("out")) for n in range(3)])
@@ -362,7 +363,9 @@ def test_a_moved_project_and_another_directory(monkeypatch, tmp_path):
     with fq.Executor(workers=1) as executor:
         config = Path("config").absolute()
         executor.submit_map(lambda _: config.read_text(), ["a"], run_id="r").result()
-    os.rename(tmp_path / "old", tmp_path / "new")
+    monkeypatch.chdir(tmp_path)
+    os.rename("old", "new")
+    monkeypatch.chdir("new")
     assert seen(cwd=os.getcwd()) == NOTHING
     change("elsewhere/a")
     assert seen(cwd=os.path.abspath("elsewhere"))[0] == [0]

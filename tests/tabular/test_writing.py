@@ -6,10 +6,9 @@ import json
 import lzma
 import os
 import random
-import subprocess
-import sys
 
 import pytest
+from support import IS_WINDOWS, KILLED, posix_only, run_script
 
 from flexiq_mp._formats.csv.adapter import RowTask
 from flexiq_mp._formats.csv.formatting import format_line
@@ -21,7 +20,7 @@ from flexiq_mp.errors import CsvError, OptionError
 
 
 def rows_in(path):
-    with open(path, newline="") as file:
+    with open(path, newline="", encoding="utf-8") as file:
         return list(csv.reader(file))
 
 
@@ -249,10 +248,9 @@ def test_standard_output(convert, tmp_path, monkeypatch, capfd):
     assert os.listdir(tmp_path) == ["in.csv"]
 
 
+@posix_only("Windows has no permission bits, and its symbolic links need a privilege")
 @pytest.mark.parametrize("can_link", [True, False])
-def test_a_clean_run_replaces_the_target_and_old_rejects(
-    convert, save, tmp_path, monkeypatch, can_link
-):
+def test_a_replaced_target_keeps_its_link_and_mode(convert, save, tmp_path, monkeypatch, can_link):
     if not can_link:
         monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY, raising=False)  # which is refused
     real = save("old", "real.csv")
@@ -262,6 +260,13 @@ def test_a_clean_run_replaces_the_target_and_old_rejects(
     convert(dict, "a,b\n1,2\n")
     assert (real.read_text(), real.stat().st_mode & 0o777) == ("a,b\n1,2\n", 0o640)
     assert sorted(os.listdir(tmp_path)) == ["in.csv", "out.csv", "real.csv"]
+
+
+def test_a_clean_run_replaces_the_target_and_old_rejects(convert, save, tmp_path):
+    target, _ = save("old", "out.csv"), save("old", "out.rejects.csv")
+    convert(dict, "a,b\n1,2\n")
+    assert target.read_bytes() == b"a,b\n1,2\n"
+    assert sorted(os.listdir(tmp_path)) == ["in.csv", "out.csv"]
 
 
 def test_a_failed_run_changes_nothing(convert, save, tmp_path):
@@ -275,18 +280,18 @@ def test_a_failed_run_changes_nothing(convert, save, tmp_path):
 def test_a_killed_run_leaves_nothing(save, tmp_path):
     save("a,b\n")
     script = """
-import os
+from support import kill
 from flexiq_mp._formats.csv.writing import CsvReader, CsvWriter
 writer = CsvWriter("out.csv", CsvReader("in.csv"), columns=["a" * 100_000], collect=True)
-os.kill(os.getpid(), 9)
+kill()
 """
-    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == -9
-    assert os.listdir(tmp_path) == ["in.csv"]
+    run_script(script, code=KILLED)
+    assert sorted(os.listdir(tmp_path)) == ["in.csv", "script.py"]
 
 
 def test_bad_targets_are_refused_at_the_start(save, tmp_path):
     source = save("a,b\n")
-    (tmp_path / "soft.csv").symlink_to(source)
+    (os.link if IS_WINDOWS else os.symlink)(source, tmp_path / "soft.csv")  # for lack of privilege
     (tmp_path / "hard.csv").hardlink_to(source)
     out = tmp_path / "out.csv"
     with CsvReader(source) as reader:

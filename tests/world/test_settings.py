@@ -34,8 +34,9 @@ def test_the_standard_librarys_settings(project):
         csv.field_size_limit(10); csv.register_dialect("pipes", delimiter="|")
         socket.setdefaulttimeout(3); tempfile.tempdir = "."; tree.register_namespace("a", "urn:a")
         assert same(look) != before
-        os.umask(0o17)
-        assert fq.map(os.umask, [0], workers=1) == fq.map(os.umask, [0], workers=1) == [0o17]
+        if os.name == "posix":
+            os.umask(0o17)
+            assert fq.map(os.umask, [0], workers=1) == fq.map(os.umask, [0], workers=1) == [0o17]
         """,
         "an argument",
     )
@@ -176,9 +177,11 @@ def test_a_managers_proxy_connects(project):
     project(
         """
         import multiprocessing
-        with multiprocessing.get_context("fork").Manager() as manager:
-            shared = manager.list([5, 6, 7])
-            same(lambda at: shared[at])
+        if __name__ == "__main__":
+            method = multiprocessing.get_all_start_methods()[0]
+            with multiprocessing.get_context(method).Manager() as manager:
+                shared = manager.list([5, 6, 7])
+                same(lambda at: shared[at])
         """
     )
 

@@ -29,8 +29,8 @@ def write_project(age):
     for name in ("job.py", "rates.py"):
         shutil.copy(HERE / "project" / name, name)
     table = 'x,name\n0,Zoë\n1,"two\nlines"\n2,=1+1\n3,last\n'
-    Path("in.csv").write_text(table, encoding="utf-8")
-    Path("in.tsv").write_text(table.replace(",", "\t"), encoding="utf-8")
+    Path("in.csv").write_text(table, encoding="utf-8", newline="")
+    Path("in.tsv").write_text(table.replace(",", "\t"), encoding="utf-8", newline="")
     Path("age").write_text(age)
     Path("ending").write_text("completed")
 
@@ -99,7 +99,7 @@ def unpack():
     with contextlib.closing(sqlite3.connect("job.db", isolation_level=None)) as connection:
         connection.execute(
             "UPDATE recipes SET settings = replace(replace(settings, ?, ?), '<directory>', ?)",
-            ['["<path>"]', json.dumps([os.getcwd(), *sys.path]), os.getcwd()],
+            ['["<path>"]', json.dumps([os.getcwd(), *sys.path]), json.dumps(os.getcwd())[1:-1]],
         )
 
 

@@ -9,6 +9,7 @@ import sys
 import pytest
 from faults import kit
 from faults.frozen import make_dump
+from support import posix_only
 
 import flexiq_mp as fq
 from flexiq_mp._store import format
@@ -23,8 +24,7 @@ RUNS = [f"{k}-{end}" for end in ("completed", "failed", "interrupted") for k in 
 def frozen_store(no_leaked_process):
     script = make_dump.DUMP.read_text().replace('["<path>"]', json.dumps(sys.path))
     with contextlib.closing(sqlite3.connect("job.db")) as connection:
-        connection.executescript(script.replace("<directory>", os.getcwd()))
-    make_dump.write_inputs("new")
+        connection.executescript(script.replace("<directory>", json.dumps(os.getcwd())[1:-1]))
 
 
 def children(run, **options):
@@ -58,12 +58,14 @@ def test_its_runs_can_be_read():
             assert isinstance(failure.exception, FileNotFoundError)
 
 
+@posix_only("the frozen runs read symbolic links and call cat")
 @pytest.mark.parametrize(
     "resume",
     [make_dump.submit, lambda executor, run_id: executor.run(run_id).retry()],
     ids=["submitted again", "retried"],
 )
 def test_its_runs_can_be_resumed(resume):
+    make_dump.write_inputs("new")
     with fq.Executor("job.db", workers=1) as executor:
         for run_id in RUNS:
             run = resume(executor, run_id)
