@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 from hypothesis import HealthCheck, settings
-from support import TESTS, wait_until
+from support import FOR_WORKERS, TESTS, wait_until
 
 import flexiq_mp
 from flexiq_mp._runs import default
@@ -42,7 +42,14 @@ def pytest_collection():
 
 
 def pytest_collection_finish():
-    sys.path.insert(0, os.path.join(TESTS, "for_workers"))  # Workers inherit the path.
+    sys.path.insert(0, FOR_WORKERS)  # Workers inherit the path.
+
+
+def pytest_make_parametrize_id(val):
+    """A test's id goes into the environment, where Windows allows 32,767 characters."""
+    if isinstance(val, str | bytes) and len(val) > 200:
+        return f"{val[:40]!a} and more"
+    return None
 
 
 def _shared_workers():

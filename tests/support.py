@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 TESTS = str(Path(__file__).parent)
+FOR_WORKERS = os.path.join(TESTS, "for_workers")  # holds only a quick stand-in for pytest
 IS_WINDOWS = sys.platform == "win32"
 KILLED = 9 if IS_WINDOWS else -9  # the exit code after `kill`
 INTERRUPTED = 0xC000013A if IS_WINDOWS else -2  # the exit code after an uncaught Ctrl-C

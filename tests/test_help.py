@@ -47,7 +47,7 @@ def example(documented):
 
 
 def test_type_checkers_see_the_same_names():
-    tree = ast.parse(Path(fq.__file__).read_text())
+    tree = ast.parse(Path(fq.__file__).read_text("utf-8"))
     imports = next(node for node in tree.body if isinstance(node, ast.If)).body
     seen = {alias.name for node in imports for alias in node.names} - {"*"}
     assert seen | {name for name in dir(fq.errors) if name.endswith("Error")} == set(fq.__all__)

@@ -1,17 +1,13 @@
-"""Arrays that are views of something larger: a mapped file, or an Arrow buffer."""
+"""Arrays that are views of a mapped file."""
 
 import os
 import tempfile
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 import pytest
-from joblib import Parallel, delayed
 from support import posix_only
 
 import flexiq_mp as fq
-import flexiq_mp.joblib
 from flexiq_mp._pickling.serializer import Serializer
 
 removes_a_mapped_file = posix_only("Windows cannot remove a mapped file")
@@ -48,6 +44,10 @@ def test_items_and_results_are_views_of_the_file(table, view):
 
 
 def test_captured_memmaps_futures_and_joblib_write_to_the_file():
+    from joblib import Parallel, delayed
+
+    import flexiq_mp.joblib  # noqa: F401
+
     out = np.lib.format.open_memmap("out.npy", "w+", "int8", (3, 2), fortran_order=True)
     fq.map(lambda column: out.__setitem__((0, column), 5), range(2), workers=2)
     Parallel(2, backend="flexiq_mp")(delayed(increment)(row) for row in out[1:])
@@ -116,27 +116,3 @@ def test_small_arrays_are_stored_with_their_item_size():
     assert (
         np.dtype("int64").str.encode() in Serializer.caller().dump(np.arange(3, dtype="int64")).data
     )
-
-
-COUNT = 100_000
-NUMBERS = pa.array(np.arange(COUNT), mask=np.arange(COUNT) % 7 == 0)
-WORDS = pa.array([f"a word of some length {n}" for n in range(COUNT)])
-WHOLES = {
-    "array": lambda: NUMBERS,
-    "string views": lambda: WORDS.cast(pa.string_view()),
-    "lists": lambda: pa.ListArray.from_arrays(np.arange(COUNT + 1), WORDS),
-    "structs": lambda: pa.StructArray.from_arrays([NUMBERS, WORDS], ["n", "w"]),
-    "dictionary": lambda: pa.array(["a", "b"] * (COUNT // 2)).dictionary_encode(),
-    "chunked": lambda: pa.chunked_array([WORDS[:5003], WORDS]),
-    "batch": lambda: pa.record_batch({"n": NUMBERS, "w": WORDS}),
-    "table": lambda: pa.table({"n": NUMBERS, "w": WORDS}, metadata={"unit": "m"}),
-    "frame": lambda: pa.table({"n": NUMBERS, "w": WORDS}).to_pandas(types_mapper=pd.ArrowDtype),
-}
-
-
-@pytest.mark.parametrize("whole", WHOLES.values(), ids=WHOLES)
-def test_an_arrow_slice_costs_its_own_size(whole):
-    piece = whole()[5001:5101]
-    payload = Serializer.caller().dump(piece)
-    assert payload.size < 10_000
-    assert Serializer.caller().load(payload).equals(piece)

@@ -1,4 +1,3 @@
-import asyncio
 import concurrent.futures as cf
 import gc
 import multiprocessing
@@ -7,8 +6,6 @@ import sys
 import threading
 import weakref
 
-import numpy as np
-import psutil
 import pytest
 from support import note, notes, run_script, wait_for_file, wait_until
 
@@ -108,6 +105,8 @@ def test_map_times_out_and_cancels_the_rest(executor):
 
 
 def test_wait_as_completed_and_asyncio():
+    import asyncio
+
     async def main():
         loop = asyncio.get_running_loop()
         return await asyncio.gather(*[loop.run_in_executor(executor, abs, -n) for n in range(9)])
@@ -163,6 +162,8 @@ def test_what_cannot_be_pickled_or_kills_its_worker_fails_alone(executor):
 
 
 def test_large_captures_and_arguments(executor):
+    import numpy as np
+
     for number in range(12):
         table = np.full(200_000, number)
         futures = [executor.submit(lambda a, t=table: a + t, np.ones(200_000)) for _ in range(2)]
@@ -292,6 +293,8 @@ def test_the_options_of_a_process_pool_executor():
 
 @pytest.mark.parametrize("method", ["terminate_workers", "kill_workers"])
 def test_workers_can_be_ended_at_once(executor, method):
+    import psutil
+
     pid = executor.submit(os.getpid).result()
     running = executor.submit(block)
     wait_for_file("started")

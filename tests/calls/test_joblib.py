@@ -7,20 +7,13 @@ import time
 
 import joblib
 import numpy as np
-import psutil
 import pytest
 from joblib import Parallel, delayed
-from sklearn.datasets import make_classification
-from sklearn.metrics import accuracy_score
-from sklearn.model_selection import GridSearchCV
-from sklearn.tree import DecisionTreeClassifier
 from support import interrupt, kill, note, notes, wait_until
-from threadpoolctl import threadpool_info
 
 import flexiq_mp.joblib  # noqa: F401
 from flexiq_mp import _worker
 from flexiq_mp._futures import joblib_backend
-from flexiq_mp._platform.blobs import Blob
 
 
 @pytest.fixture(autouse=True)
@@ -71,6 +64,11 @@ def test_an_error_is_raised_and_the_next_call_works():
 
 
 def test_a_grid_search_gives_the_serial_scores_though_a_worker_is_killed():
+    from sklearn.datasets import make_classification
+    from sklearn.metrics import accuracy_score
+    from sklearn.model_selection import GridSearchCV
+    from sklearn.tree import DecisionTreeClassifier
+
     def score(estimator, features, labels):
         if is_on_our_worker() and note("scored") == 5:
             note("killed")
@@ -133,6 +131,8 @@ def test_slow_calls_in_one_of_joblibs_batches_are_shared_out():
 
 
 def test_a_large_array_travels_once_for_each_call_of_parallel(monkeypatch):
+    from flexiq_mp._platform.blobs import Blob
+
     write, written = Blob.write, []
     monkeypatch.setattr(Blob, "write", lambda chunks: written.append(1) or write(chunks))
     tables = {"inside another argument": np.arange(200_000)}
@@ -171,6 +171,8 @@ def test_batches_that_were_never_submitted_stay_out_of_the_next_call(return_as, 
 
 
 def test_ctrl_c_stops_the_work_though_the_input_is_blocked():
+    import psutil
+
     released = threading.Event()
 
     def sleep():
@@ -261,6 +263,8 @@ def test_an_initializer_runs_once_in_each_of_its_own_workers(own_pools):
 
 
 def test_inner_max_num_threads_wins_over_the_environment(own_pools, monkeypatch):
+    from threadpoolctl import threadpool_info
+
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
     calls = [delayed(os.getenv)(name) for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")]
     with joblib.parallel_config("flexiq_mp", inner_max_num_threads=3):

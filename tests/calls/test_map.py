@@ -5,7 +5,6 @@ import random
 import threading
 import time
 
-import numpy as np
 import pytest
 from support import note, notes, run_script, wait_for_file, wait_until
 
@@ -221,6 +220,8 @@ def test_inline_calls_feed_each_other():
 
 
 def test_seeded_results_depend_on_nothing_but_seed_and_index():
+    import numpy as np
+
     def draw(x):
         value = random.random(), np.random.random()
         if x == 2 and note("tries") == 1:

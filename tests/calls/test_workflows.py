@@ -1,7 +1,5 @@
 import itertools
 
-import numpy as np
-import pandas as pd
 import pytest
 from support import note, notes, wait_for_file, wait_until
 
@@ -52,6 +50,8 @@ def test_fan_out_fan_in_and_conditions(workers):
 
 
 def test_list_like_producers_and_chained_fan_outs(executor):
+    import numpy as np
+
     producers = [
         lambda: (1, 2),
         lambda: range(1, 3),
@@ -74,6 +74,8 @@ def test_an_empty_fan_out_completes_and_the_fan_in_gets_an_empty_list(executor):
 
 
 def test_a_result_that_is_no_list_fails_the_fan_out(executor):
+    import pandas as pd
+
     for value in ("ab", b"ab", {1: 2}, {1}, 3, None, pd.DataFrame({"a": [1]})):
         run = executor.submit_workflow(fan(lambda value=value: value))
         assert states(run.wait()) == {"seed": "completed", "square": "failed", "sum": "skipped"}

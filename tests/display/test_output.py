@@ -7,7 +7,6 @@ import sys
 import warnings
 from pathlib import Path
 
-import psutil
 import pytest
 from support import c_library, notes, run_script, start_script, wait_for_file, wait_until
 
@@ -65,6 +64,8 @@ def test_a_stream_that_cannot_take_the_text():
 
 
 def test_a_flood_waits_for_its_reader():
+    import psutil
+
     source = """
         def flood(_):
             for _ in range(1_500):

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
 from faults import kit
 from support import IS_WINDOWS, KILLED, note, notes, posix_only, run_script, wait_for_file
@@ -229,6 +228,8 @@ def test_a_damaged_database_gives_an_error_and_no_wrong_answer():
 @posix_only("Windows has no types of mounts")
 @pytest.mark.parametrize("kind", ["nfs4", "lustre"])
 def test_a_store_on_a_network_works_without_wal(monkeypatch, kind):
+    import psutil
+
     fq.map(abs, [-1], store="job.db", run_id="local")
     mounts = [("/", "ext4"), (os.getcwd(), kind)]
     mounts = [SimpleNamespace(mountpoint=point, fstype=name) for point, name in mounts]

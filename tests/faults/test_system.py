@@ -7,7 +7,6 @@ import threading
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
 from faults import kit
 from support import (
@@ -58,6 +57,8 @@ def test_cgroup_quotas(membership, files, quotas):
     ],
 )
 def test_which_file_systems_count_as_networked(monkeypatch, kinds, is_shared):
+    import psutil
+
     mount = SimpleNamespace(mountpoint="/data")
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: [mount])
     for mount.fstype in kinds.split():
@@ -110,6 +111,8 @@ def test_a_child_in_its_own_group_ends_with_a_killed_caller(start):
 
 
 def test_a_task_sees_only_the_children_that_it_started():
+    import psutil
+
     def task(_):
         os.system("exit 0")
         return psutil.Process().children()

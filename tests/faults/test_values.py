@@ -4,7 +4,6 @@ import os
 import threading
 import traceback
 
-import numpy as np
 import pytest
 from faults import kit
 from support import notes, posix_only, run_script
@@ -110,6 +109,16 @@ def test_a_captured_lock_is_named():
         fq.map(lambda _: guard.locked(), range(3))
 
 
+def list_of_zeros(size):
+    return [0] * size
+
+
+def array_of_zeros(size):
+    import numpy as np
+
+    return np.zeros(size)
+
+
 class _BadOnArrival:
     def __reduce__(self):
         return int, ("not a number",)
@@ -170,7 +179,7 @@ def test_an_exception_that_steers_python_never_cuts_the_results_short_quietly(ca
 
 @pytest.mark.parametrize("run_id", [None, "job"])
 @pytest.mark.parametrize("size", [10, 1 << 20])
-@pytest.mark.parametrize("make", [lambda n: [0] * n, np.zeros], ids=["list", "array"])
+@pytest.mark.parametrize("make", [list_of_zeros, array_of_zeros])
 def test_a_retry_and_the_caller_see_the_original_argument(make, size, run_id):
     def task(values):
         values[0] += 1
@@ -182,7 +191,7 @@ def test_a_retry_and_the_caller_see_the_original_argument(make, size, run_id):
 
 
 @pytest.mark.parametrize(("size", "count"), [(3, 3_000), (100_000, 12)])
-@pytest.mark.parametrize("make", [lambda n: [0] * n, np.zeros], ids=["list", "array"])
+@pytest.mark.parametrize("make", [list_of_zeros, array_of_zeros])
 def test_a_reused_buffer_counts_with_its_value_at_that_moment(make, size, count):
     buffer = make(size)
 
@@ -196,6 +205,8 @@ def test_a_reused_buffer_counts_with_its_value_at_that_moment(make, size, count)
 
 @pytest.mark.parametrize("run_id", [None, "job"])
 def test_arrays_of_any_size_are_writable_on_both_sides(run_id):
+    import numpy as np
+
     def double(array):
         array *= 2
         return array
@@ -209,6 +220,8 @@ def test_arrays_of_any_size_are_writable_on_both_sides(run_id):
 
 
 def test_large_results_outlive_their_run():
+    import numpy as np
+
     with fq.Executor("job.db", workers=1) as executor:
         (array,) = executor.submit_map(np.ones, [1 << 20], run_id="job").result()
         assert os.listdir("job.db-blobs") and not kit.stray_blobs("job.db")
@@ -230,6 +243,8 @@ def test_many_live_large_results_need_few_descriptors():
 
 
 def test_a_result_over_sqlites_limit_for_a_value_is_stored():
+    import numpy as np
+
     size = 1_000_000_001
     with fq.Executor("job.db", workers=1) as executor:
         (result,) = executor.submit_map(lambda n: np.zeros(n, "u1"), [size], run_id="job").result()

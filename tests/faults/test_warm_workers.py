@@ -7,7 +7,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 import pytest
 from faults import kit
 from support import not_under_wine, note, notes, run_script, wait_for_file, wait_until
@@ -151,6 +150,8 @@ def test_a_worker_leaves_after_max_tasks_per_child():
 
 
 def test_a_worker_leaves_between_items_when_over_max_worker_memory():
+    import psutil
+
     def leak(x):
         kit.__dict__.setdefault("leaked", []).append(b"x" * (40 << 20))
         note("ran", x)

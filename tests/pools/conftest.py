@@ -3,7 +3,7 @@ import logging
 
 import distributed
 import pytest
-from support import start_python, wait_until
+from support import FOR_WORKERS, start_python, wait_until
 
 import flexiq_mp as fq
 from flexiq_mp.dask import DaskPool
@@ -62,11 +62,14 @@ class Farm:
         command = ["-m", "distributed.cli.dask_worker"]
         command += [self.client.scheduler.address, "--host", HOST, "--nthreads", str(threads)]
         command += ["--no-nanny", "--no-dashboard", "--dashboard-address", f"{HOST}:0"]
-        environment = {"TMPDIR": str(home), "PYTHONPATH": ""}
+        environment = {"TMPDIR": str(home), "PYTHONPATH": FOR_WORKERS}
         self.processes.append(
             start_python(*command, cwd=home, env=environment, stdout=None, stderr=None)
         )
         return self.processes[-1]
+
+    def new_pool(self):
+        return DaskPool(self.client)
 
     def close(self):
         for process in self.processes:

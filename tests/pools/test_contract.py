@@ -9,8 +9,6 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
-import psutil
 import pytest
 from support import kill, note, notes, wait_for_file, wait_until
 
@@ -25,6 +23,8 @@ def test_results_come_in_order_from_both_slots(new_executor):
 
 
 def test_large_arrays_go_out_and_back_and_may_be_changed(new_executor):
+    import numpy as np
+
     captured = np.arange(1 << 20)
 
     def add(array):
@@ -140,6 +140,8 @@ def test_futures_and_csv_files(new_executor):
 
 
 def test_cancelling_ends_the_running_items_and_the_pool_goes_on(new_executor, tmp_path):
+    import psutil
+
     def hang(_):
         note(tmp_path / "pids", os.getpid())
         time.sleep(60)
@@ -154,6 +156,8 @@ def test_cancelling_ends_the_running_items_and_the_pool_goes_on(new_executor, tm
 
 
 def test_closing_on_an_exception_ends_the_workers_before_it_returns(new_executor, tmp_path):
+    import psutil
+
     def hang(_):
         note(tmp_path / "pids", os.getpid())
         time.sleep(60)

@@ -2,15 +2,12 @@
 
 import time
 
-import dask
 import pytest
 from support import kill, note, notes, parent_pid, suspend, unsuspend, wait_for_file, wait_until
 
 import flexiq_mp as fq
 from flexiq_mp._ipc.messages import TaskSpec
 from flexiq_mp._model.payloads import Payload
-from flexiq_mp._pool.dask.remote_worker import PoisonDetector
-from flexiq_mp.dask import DaskPool
 
 
 def test_a_run_waits_for_workers_uses_new_ones_and_outlives_a_killed_one(farm, tmp_path, capsys):
@@ -22,7 +19,7 @@ def test_a_run_waits_for_workers_uses_new_ones_and_outlives_a_killed_one(farm, t
             wait_for_file(go)
         return x
 
-    with fq.Executor(pool=DaskPool(farm.client)) as executor:
+    with fq.Executor(pool=farm.new_pool()) as executor:
         run = executor.submit_map(work, range(100))
         wait_until(lambda: "has no workers; waiting" in capsys.readouterr().err)
         first = farm.add()
@@ -39,7 +36,7 @@ def test_a_run_waits_for_workers_uses_new_ones_and_outlives_a_killed_one(farm, t
 
 def test_a_frozen_machine_does_not_hold_up_a_cancel_and_serves_again_later(farm, tmp_path):
     machine = farm.add()
-    with fq.Executor(pool=DaskPool(farm.client)) as executor:
+    with fq.Executor(pool=farm.new_pool()) as executor:
         run = executor.submit_map(lambda path: note(path) and time.sleep(60), [tmp_path / "ran"])
         wait_until(lambda: notes(tmp_path / "ran"))
         suspend(machine.pid)
@@ -61,7 +58,7 @@ def test_an_item_that_kills_machines_ends_and_no_other_does(farm):
 
     for _ in range(5):
         farm.add(threads=2)
-    with fq.Executor(pool=DaskPool(farm.client)) as executor:
+    with fq.Executor(pool=farm.new_pool()) as executor:
         results = fq.map(work, range(400), executor=executor, on_error="collect")
     failure = results.pop(150)
     assert results == [x for x in range(400) if x != 150]
@@ -70,6 +67,8 @@ def test_an_item_that_kills_machines_ends_and_no_other_does(farm):
 
 
 def test_batches_are_cut_around_items_that_were_lost_twice():
+    from flexiq_mp._pool.dask.remote_worker import PoisonDetector
+
     task, suspects = TaskSpec(1, 1, "step", "map", Payload(b"")), PoisonDetector()
     suspects.note_loss(task, 10, 30)
     assert suspects.safe_stop(task, 0, 100) == 100
@@ -83,6 +82,8 @@ def test_batches_are_cut_around_items_that_were_lost_twice():
 
 
 def test_a_lost_scheduler_is_an_error_and_the_run_resumes_locally(farm, tmp_path):
+    import dask
+
     ran, go = tmp_path / "ran", tmp_path / "go"
 
     def work(x):
@@ -92,7 +93,7 @@ def test_a_lost_scheduler_is_an_error_and_the_run_resumes_locally(farm, tmp_path
         return x
 
     farm.add()
-    with fq.Executor("job.db", pool=DaskPool(farm.client)) as executor:
+    with fq.Executor("job.db", pool=farm.new_pool()) as executor:
         run = executor.submit_map(work, range(10), run_id="job")
         wait_until(lambda: run.status().node("work").completed == 5)
         farm.client.sync(farm.client.cluster.scheduler.close)
@@ -109,10 +110,10 @@ def test_a_lost_scheduler_is_an_error_and_the_run_resumes_locally(farm, tmp_path
 
 
 def test_a_client_that_is_closed_ends_the_runs(farm):
-    with fq.Executor(pool=DaskPool(farm.client)) as executor:
+    with fq.Executor(pool=farm.new_pool()) as executor:
         run = executor.submit_map(abs, [1])
         farm.client.close()
         with pytest.raises(fq.PoolError, match="has been closed"):
             run.result()
     with pytest.raises(fq.PoolError, match="client is closed"):
-        fq.Executor(pool=DaskPool(farm.client))
+        fq.Executor(pool=farm.new_pool())

@@ -7,7 +7,6 @@ import threading
 import zlib
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import flexiq_mp as fq
@@ -79,6 +78,8 @@ def test_a_damaged_result_is_refused_and_then_computed_again(place, workers, req
 
 
 def test_a_retry_computes_only_the_damaged_result():
+    import numpy as np
+
     with fq.Executor("s.db", workers=1) as executor:
         run = executor.submit_map(logged, [np.full(50_000, n) for n in range(3)])
         run.wait()

@@ -8,14 +8,12 @@ import time
 from collections import defaultdict, deque
 from pathlib import Path
 
-import numpy as np
 import pytest
 from faults import kit
 from support import run_script
 
 import flexiq_mp as fq
 from flexiq_mp._pickling import block_writer
-from flexiq_mp._runs import matching
 
 STORED = {"store": "jobs.db", "run_id": "job"}
 
@@ -42,15 +40,23 @@ def write(**texts):
     return [Path(name) for name in texts]
 
 
+def mixed(n):
+    import numpy as np
+
+    return [n, str(n), (n, float("nan")), np.arange(n), "x" * 5000 + str(n)][n % 5]
+
+
 KINDS = {
     "numbers": lambda n: n,
     "dicts": lambda n: {"id": n, "tags": ["a", n / 2]},
-    "mixed": lambda n: [n, str(n), (n, float("nan")), np.arange(n), "x" * 5000 + str(n)][n % 5],
+    "mixed": mixed,
 }
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_equal_items_are_matched_first_with_first(kind, monkeypatch):
+    from flexiq_mp._runs import matching
+
     monkeypatch.setattr(block_writer, "MAX_VALUES", 8)
     monkeypatch.setattr(block_writer, "_SMALL_COUNT", 2)
     monkeypatch.setattr(matching, "_MAX_SKIPPED", 30)
@@ -75,6 +81,8 @@ def test_equal_items_are_matched_first_with_first(kind, monkeypatch):
 
 
 def test_items_that_are_only_equal_do_not_match():
+    import numpy as np
+
     items = [1, 1.0, True, "1", b"1", bytearray(b"1"), (1,), [1], np.int64(1), 0.0, -0.0]
     assert fq.map(repr, items[:1], **STORED) == ["1"]
     for order in (items[:0:-1], items):

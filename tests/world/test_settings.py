@@ -8,7 +8,6 @@ import sys
 import warnings
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import flexiq_mp as fq
@@ -85,6 +84,8 @@ def test_pytorchs_settings(project):
 
 
 def test_a_context_managers_settings_end_with_its_block():
+    import numpy as np
+
     def third(_):
         return decimal.Decimal(1) / 3, np.geterr()["divide"]
 
