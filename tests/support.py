@@ -63,11 +63,12 @@ def is_wine():
 
 def wait_until(condition, timeout=30):
     """The condition's first true value."""
-    deadline = time.monotonic() + timeout
+    deadline, pause = time.monotonic() + timeout, 0.005
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"still waiting for {condition}")
-        time.sleep(0.005)
+        time.sleep(pause)
+        pause = min(pause * 1.1, 0.02)  # Polling takes the CPU from what we wait for.
     return value
 
 

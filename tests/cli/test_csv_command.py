@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from faults import kit
 from support import (
     INTERRUPTIBLE,
     IS_WINDOWS,
@@ -240,11 +241,12 @@ def test_a_signal_keeps_finished_rows_and_charges_none(cli, write, name, output,
     command = ["csv", write("job.py", HELD) + ":held", write("in.csv", numbers(4)), "-o", output]
     process = cli.start(*command, "--run-id", "job", "--workers", 1, **INTERRUPTIBLE)
     wait_for_file("holding")
-    wait_until(lambda: cli.json("status", run_id)["completed"] == 3)
+    wait_until(lambda: kit.completed(".flexiq_mp/store.db") == 3)
     send_signal(process.pid, name)
     assert cli.finish(process, 130)[1].strip() == "flexiq-mp: interrupted"
     status = cli.json("status", run_id)
-    assert (status["state"], status["steps"]["held"]["attempts"]) == ("interrupted", 3)
+    assert (status["state"], status["completed"]) == ("interrupted", 3)
+    assert status["steps"]["held"]["attempts"] == 3
     write("go", "")
     assert "4 rows read, 4 written" in cli("resume", run_id)[1]
     assert notes("calls") == ["0", "1", "2", "3", "3"]

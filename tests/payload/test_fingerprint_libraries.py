@@ -1,29 +1,33 @@
 """Libraries' objects count by content: not by address, timing, layout in memory or past use."""
 
+import importlib
 import json
 import pickle
 import random
 import sys
 
-import numba
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
-from numba.experimental import jitclass
-from scipy import sparse, spatial, stats
-from scipy.sparse.linalg import splu
-from sklearn.ensemble import RandomForestClassifier
-from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import GridSearchCV
-from sklearn.neighbors import KNeighborsClassifier
-from sklearn.pipeline import make_pipeline
 from support import run_script
 
 from flexiq_mp._fingerprint.digests import describe_changes, differing, fingerprint
 
+
+class Library:
+    """A module that is imported on first use. Each of xdist's workers collects this file."""
+
+    def __init__(self, name):
+        self._name = name
+
+    def __getattr__(self, attribute):
+        if attribute.startswith("_"):  # pytest looks for its own marks
+            raise AttributeError(attribute)
+        return getattr(importlib.import_module(self._name), attribute)
+
+
+numba, pl, scipy, sklearn = map(Library, ["numba", "polars", "scipy", "sklearn"])
 LABELS = np.arange(40) % 2
 ONES = np.ones(3)
 
@@ -47,7 +51,7 @@ def check(make, use=None):
 
 
 def counter_class(k):
-    @jitclass([("n", numba.int64)])
+    @numba.experimental.jitclass([("n", numba.int64)])
     class Counter:
         def __init__(self, n):
             self.n = n
@@ -86,21 +90,36 @@ CASES = {
     "stencil": (lambda k: numba.stencil(lambda x: x[0] * k), None),
     "jitclass": (counter_class, None),
     "vectorizer": (
-        lambda k: TfidfVectorizer(stop_words=["a"]).fit(["red fox", "owl" * k]),
+        lambda k: sklearn.feature_extraction.text.TfidfVectorizer(stop_words=["a"]).fit(
+            ["red fox", "owl" * k]
+        ),
         lambda words: words.transform(["fox"]),
     ),
-    "forest": (lambda k: RandomForestClassifier(2, random_state=0).fit(points(k), LABELS), predict),
-    "neighbors": (lambda k: make_pipeline(KNeighborsClassifier()).fit(points(k), LABELS), predict),
+    "forest": (
+        lambda k: sklearn.ensemble.RandomForestClassifier(2, random_state=0).fit(points(k), LABELS),
+        predict,
+    ),
+    "neighbors": (
+        lambda k: sklearn.pipeline.make_pipeline(sklearn.neighbors.KNeighborsClassifier()).fit(
+            points(k), LABELS
+        ),
+        predict,
+    ),
     "search": (
-        lambda k: GridSearchCV(LogisticRegression(), GRID, cv=2).fit(points(k), LABELS),
+        lambda k: sklearn.model_selection.GridSearchCV(
+            sklearn.linear_model.LogisticRegression(), GRID, cv=2
+        ).fit(points(k), LABELS),
         None,
     ),
-    "sparse": (lambda k: sparse.csr_array(np.eye(3) * k), lambda matrix: matrix.max()),
-    "sparse dict": (lambda k: sparse.dok_array(np.eye(3) * k), None),
-    "factors": (lambda k: splu(sparse.csc_array(np.eye(3) * k)), None),
-    "distribution": (lambda k: stats.norm(0, k), lambda normal: normal.rvs()),
-    "k-d tree": (lambda k: spatial.KDTree(points(k), 4), lambda tree: tree.query(ONES)),
-    "triangles": (lambda k: spatial.Delaunay(points(k)), lambda mesh: mesh.find_simplex(ONES)),
+    "sparse": (lambda k: scipy.sparse.csr_array(np.eye(3) * k), lambda matrix: matrix.max()),
+    "sparse dict": (lambda k: scipy.sparse.dok_array(np.eye(3) * k), None),
+    "factors": (lambda k: scipy.sparse.linalg.splu(scipy.sparse.csc_array(np.eye(3) * k)), None),
+    "distribution": (lambda k: scipy.stats.norm(0, k), lambda normal: normal.rvs()),
+    "k-d tree": (lambda k: scipy.spatial.KDTree(points(k), 4), lambda tree: tree.query(ONES)),
+    "triangles": (
+        lambda k: scipy.spatial.Delaunay(points(k)),
+        lambda mesh: mesh.find_simplex(ONES),
+    ),
     "groups": (lambda k: pd.DataFrame({"a": [1, k]}).groupby("a"), lambda groups: groups.size()),
     "own generator": (np.random.RandomState, None),
     "shared generator": (lambda k: [random._inst, k], lambda _: random.random()),

@@ -10,6 +10,7 @@ import distributed
 import numpy as np
 import psutil
 import pytest
+from pools import tasks
 from support import notes, run_script, start_script, wait_until
 
 import flexiq_mp as fq
@@ -56,7 +57,7 @@ def importable(tmp_path, monkeypatch):
 def test_the_callers_environment_and_directory_stay_at_home(remote, monkeypatch):
     monkeypatch.setenv("CALLERS_SECRET", "1")
     with fq.Executor(pool=DaskPool(remote)) as executor:
-        [(names, folder)] = fq.map(lambda _: (set(os.environ), os.getcwd()), [0], executor=executor)
+        [(names, folder)] = fq.map(tasks.surroundings, [0], executor=executor)
     assert "CALLERS_SECRET" not in names
     assert Path(folder).name == "machine-0"
 
@@ -115,7 +116,7 @@ def test_what_a_function_captures_is_sent_once_for_all_threads(remote, monkeypat
     )
     table = np.arange(1 << 20)
     with fq.Executor(pool=DaskPool(remote)) as executor:
-        pairs = fq.map(lambda x: (int(table[x]), os.getpid()), range(2000), executor=executor)
+        pairs = fq.map(tasks.looking_up(table), range(2000), executor=executor)
     assert len({pid for _, pid in pairs}) == 2
     assert len(set(sent)) == len(sent)  # The source of the user's modules may be among them.
     assert sum(map(len, sent)) // table.nbytes == 1

@@ -41,14 +41,20 @@ def test_the_standard_librarys_settings(project):
     )
 
 
-def test_libraries_settings_also_where_the_task_imports_the_library(project):
+def test_libraries_settings_and_plug_ins_also_where_the_task_imports_the_library(project):
     project(
         """
         import matplotlib, mpmath, numpy, pandas, polars, scipy.special, sklearn
+        from sklearn.experimental import enable_iterative_imputer
+
+        # A plug-in is imported with its library, and no sooner.
+        assert fq.map(lambda _: "sklearn" in sys.modules, [0], workers=1) == [False]
 
         def look(_):
             import matplotlib, mpmath, numpy, pandas, polars, scipy.special, sklearn
+            from sklearn.impute import IterativeImputer
             return (
+                IterativeImputer.__name__,
                 repr(numpy.array([1 / 3])), numpy.geterr(), scipy.special.geterr()["domain"],
                 pandas.Series([1 / 3]).to_string(), str(polars.Series([1 / 3] * 9)),
                 sklearn.get_config(), matplotlib.rcParams["font.family"], str(mpmath.pi),
@@ -157,21 +163,6 @@ def test_one_hash_seed_unless_the_user_has_chosen(monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "7")
     chosen = int(subprocess.check_output([sys.executable, "-c", "print(hash('pear'))"]))
     assert fq.map(hash, ["pear"], workers=1) == [chosen] != [default]
-
-
-def test_a_plug_in_is_imported_with_its_library_and_no_sooner(project):
-    project(
-        """
-        from sklearn.experimental import enable_iterative_imputer
-
-        def name(_):
-            from sklearn.impute import IterativeImputer
-            return IterativeImputer.__name__
-
-        assert fq.map(lambda _: "sklearn" in sys.modules, [0], workers=1) == [False]
-        same(name)
-        """
-    )
 
 
 def test_a_managers_proxy_connects(project):
