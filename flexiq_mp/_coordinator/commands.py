@@ -6,7 +6,6 @@ Apart from these, its thread shares only the fields of a `RunSession` with the o
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from flexiq_mp._model.options import TaskOptions
@@ -14,6 +13,7 @@ from flexiq_mp._model.payloads import Block, DeadLetter, FailedAttempt
 from flexiq_mp._model.ranges import Span
 from flexiq_mp._model.records import ItemChunk
 from flexiq_mp._model.status import RunState
+from flexiq_mp._platform.sync import SimpleQueue
 from flexiq_mp._store.claims import DiscardedRuns
 
 

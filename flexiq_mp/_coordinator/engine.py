@@ -49,12 +49,12 @@ class _Commit:
         self.seconds = 0.0
 
     def write(self, give_up: Callable[[], bool]) -> None:
-        began = time.monotonic()
+        began = time.perf_counter()
         try:
             self.store.write_unless(give_up, self._apply)
         except Exception as error:
             self.error = error
-        self.seconds = time.monotonic() - began
+        self.seconds = time.perf_counter() - began
 
     def _apply(self, tx: Transaction) -> None:
         for run, made in self.changes.items():

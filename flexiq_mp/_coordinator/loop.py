@@ -16,7 +16,6 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from queue import SimpleQueue
 from typing import Any
 
 from flexiq_mp._coordinator import commands
@@ -26,7 +25,7 @@ from flexiq_mp._coordinator.session import Output, RunSession
 from flexiq_mp._ipc.messages import Limits
 from flexiq_mp._model.options import Throttle
 from flexiq_mp._model.status import RunState, Stats
-from flexiq_mp._platform.sync import Latch
+from flexiq_mp._platform.sync import Latch, SimpleQueue
 from flexiq_mp._pool.local import LocalPool
 from flexiq_mp._pool.protocol import Batch, BatchResult, Pool, PoolRun
 from flexiq_mp._pool.reactor import Reactor, Timer

@@ -7,7 +7,6 @@ import math
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from flexiq_mp._coordinator.commands import Ended, Event, InlineBatch, RunCommand, Stop
@@ -15,7 +14,7 @@ from flexiq_mp._ipc.messages import Adapter, CallerEnvironment
 from flexiq_mp._model.payloads import ErrorRecord
 from flexiq_mp._model.records import Reuse
 from flexiq_mp._model.status import RunState
-from flexiq_mp._platform.sync import Latch
+from flexiq_mp._platform.sync import Latch, SimpleQueue
 from flexiq_mp._scheduling.sizing import TARGET_SECONDS
 from flexiq_mp._store import changes
 from flexiq_mp._store.claims import Claim

@@ -12,7 +12,7 @@ import logging
 import sys
 import threading
 import warnings
-from queue import Empty, SimpleQueue
+from queue import Empty
 from types import FunctionType
 from typing import Any, TextIO
 
@@ -21,6 +21,7 @@ from flexiq_mp._display.progress import in_notebook, is_terminal
 from flexiq_mp._display.terminal import suspend_bars
 from flexiq_mp._display.text import print_notice
 from flexiq_mp._ipc.messages import NOTICE_MARK
+from flexiq_mp._platform.sync import SimpleQueue
 
 _BACKLOG_CHARACTERS = 1 << 20
 _ENTRY_CHARACTERS = 128  # what an entry weighs apart from its text

@@ -95,7 +95,7 @@ def shared_library(obj: Any) -> str | None:
         return None
     if issubclass(type(obj), ctypes._CFuncPtr) and isinstance(obj._objects, dict):
         obj = obj._objects.get("0")
-    if not issubclass(type(obj), ctypes.CDLL) or os.sep not in str(obj._name):
+    if not issubclass(type(obj), ctypes.CDLL) or not os.path.dirname(str(obj._name)):
         return None  # The system finds a bare name among its own libraries.
     path = os.path.abspath(obj._name)
     return path if is_user_file(path) else None

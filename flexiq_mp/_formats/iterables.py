@@ -7,12 +7,12 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import chain, islice
-from queue import SimpleQueue
 from typing import Any, TypeGuard
 
 from flexiq_mp._formats.base import Give, MakeFailure, Source
 from flexiq_mp._pickling.results import FailureMaker
 from flexiq_mp._pickling.serializer import SCALARS
+from flexiq_mp._platform.sync import SimpleQueue
 from flexiq_mp._store.database import Store
 from flexiq_mp._world.capture import CallerSerializer
 from flexiq_mp.errors import OptionError, SerializationError

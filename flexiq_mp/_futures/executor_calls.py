@@ -122,14 +122,14 @@ class Futures:
             while True:
                 self._runtime.check()
                 run = self._run
-                is_busy = run and run.futures and time.monotonic() < self._next_look
+                is_busy = run and run.futures and time.perf_counter() < self._next_look
                 if is_busy and (submitted := submit(run, *what)):
                     return submitted
                 if submitted := self._submit_after_stale_check(submit, *what):
                     return submitted
 
     def _submit_after_stale_check(self, submit: Callable[..., T | None], *what: Any) -> T | None:
-        began, run = time.monotonic(), self._run
+        began, run = time.perf_counter(), self._run
         if run and not run.is_current():
             run.close()
             run = None
@@ -140,7 +140,7 @@ class Futures:
             if self._runtime.is_closed:  # A shutdown on another thread may have missed it.
                 run.close()
         submitted = submit(run, *what)
-        now = time.monotonic()
+        now = time.perf_counter()
         self._next_look = now + max(_LOOK_EVERY_SECONDS, (now - began) / _LOOKING_SHARE)
         return submitted
 

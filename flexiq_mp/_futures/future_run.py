@@ -5,7 +5,9 @@ from __future__ import annotations
 import concurrent.futures
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from flexiq_mp._coordinator.commands import (
@@ -22,13 +24,23 @@ from flexiq_mp._model.payloads import Block
 from flexiq_mp._model.ranges import Span
 from flexiq_mp._model.records import ItemChunk
 from flexiq_mp._model.status import RunState
-from flexiq_mp._platform.sync import Latch
+from flexiq_mp._platform.sync import NEEDS_SLICES, Latch, wait_in_slices
 from flexiq_mp._runs.driver import drive
 from flexiq_mp._runs.manager import RunManager
 from flexiq_mp._runs.read_ahead import ResultReleaser
 from flexiq_mp._runs.result_buffer import ResultBuffer, Results
 from flexiq_mp._runs.spec import RunBuilder
 from flexiq_mp.errors import NotRunError, SerializationError
+
+
+class _SlicedWaiters(list[Any]):
+    """A future's waiters, which `concurrent.futures.wait` and `as_completed` add to."""
+
+    def append(self, waiter: Any) -> None:
+        if "wait" not in vars(event := waiter.event):
+            proxy: Any = weakref.proxy(event)
+            event.wait = partial(wait_in_slices, partial(threading.Event.wait, proxy))
+        super().append(waiter)
 
 
 class Future(concurrent.futures.Future[Any]):
@@ -48,6 +60,9 @@ class Future(concurrent.futures.Future[Any]):
 
     def result(self, timeout: float | None = None) -> Any:
         try:
+            if NEEDS_SLICES:
+                self._wait(timeout)
+                timeout = 0
             value = super().result(timeout)
             # Older Pythons overlook an exception that is false, such as one whose length is 0.
             if self._exception is not None:
@@ -55,6 +70,20 @@ class Future(concurrent.futures.Future[Any]):
             return value
         finally:
             del self  # An exception's traceback would keep this future in a cycle.
+
+    if NEEDS_SLICES:
+
+        def __init__(self) -> None:
+            super().__init__()
+            self._waiters = _SlicedWaiters()
+
+        def exception(self, timeout: float | None = None) -> BaseException | None:
+            self._wait(timeout)
+            return super().exception(0)
+
+    def _wait(self, timeout: float | None) -> None:
+        with self._condition:
+            wait_in_slices(partial(self._condition.wait_for, self.done), timeout)
 
     def _set_cancelled(self) -> None:
         super().cancel()

@@ -1,4 +1,4 @@
-"""Sends pickled messages between a pool and a worker, over a pair of sockets.
+"""Sends pickled messages between a pool and a worker, over a channel.
 
 Each message follows a header with its size. A blob is not copied: its descriptor goes ahead of the
 message, with a header of its own.
@@ -9,19 +9,16 @@ from __future__ import annotations
 import operator
 import os
 import pickle
-import socket
 import struct
 import time
 from collections import deque
 from types import SimpleNamespace
 from typing import Any
 
-from flexiq_mp import _platform
-from flexiq_mp._platform import sockets
+from flexiq_mp._platform import channel
 from flexiq_mp._platform.blobs import Blob, Chunk
 
 _HEADER = struct.Struct("qq")  # a message's size and -1, or a blob's size and offset
-_READ_SIZE = 2 << 20
 
 
 class _MessagePickler(pickle.Pickler):
@@ -41,22 +38,16 @@ class _MessagePickler(pickle.Pickler):
 
 
 class Connection:
-    """One end of the socket pair. A worker's end blocks, and the pool's does not.
+    """One end of a channel. A worker's end blocks, and the pool's does not.
 
     One thread at a time may send, and one may receive.
     """
 
-    def __init__(self, descriptor: int, *, blocking: bool) -> None:
-        self._socket = socket.socket(fileno=descriptor)
-        self._socket.setblocking(blocking)
+    def __init__(self, end: channel.Channel) -> None:
+        self._channel = end
         self._outgoing: deque[tuple[list[Chunk], Blob | None]] = deque()
-        self._scratch = _platform.map_scratch(_READ_SIZE)
         self._incoming = bytearray()
-        self._descriptors: deque[int] = deque()
         self._blobs: list[Any] = []
-
-    def fileno(self) -> int:
-        return self._socket.fileno()
 
     def send(self, message: object) -> bool:
         """Queue a message and write what fits. Return True if nothing is left to write."""
@@ -73,12 +64,12 @@ class Connection:
         while self._outgoing:
             chunks, blob = self._outgoing[0]
             try:
-                sent = self._send_blob(chunks, blob) if blob else sockets.send(self._socket, chunks)
+                sent = self._send_blob(chunks, blob) if blob else self._channel.send(chunks)
             except BlockingIOError:
                 return False
-            except sockets.TooManyDescriptorsError:
+            except channel.TryLaterError:
                 time.sleep(0.001)
-                if not self._socket.getblocking():
+                if not self._channel.is_blocking:
                     return False
                 continue
             while chunks and sent >= len(chunks[0]):
@@ -91,11 +82,8 @@ class Connection:
 
     def receive(self) -> list[Any]:
         """Read once, and return the messages that this completes. Raise EOFError at the end."""
-        size, descriptors = sockets.receive(self._socket, self._scratch)
-        if not size:
+        if not (received := self._channel.receive()):
             raise EOFError
-        self._descriptors += descriptors
-        received = self._scratch[:size]
         if not self._incoming:  # This is the usual case, in which whole messages need no copy.
             messages, used = self._parse(received)
             self._incoming += received[used:]
@@ -105,23 +93,14 @@ class Connection:
             del self._incoming[:used]
         return messages
 
-    def end_writing(self) -> None:
-        self._socket.shutdown(socket.SHUT_WR)
-
     def close(self) -> None:
-        self._socket.close()
+        self._channel.close()
         self._outgoing.clear()
-        while self._descriptors:
-            os.close(self._descriptors.pop())
-
-    def detach(self) -> None:
-        """Leave the descriptor open until the process ends."""
-        self._socket.detach()
 
     def _send_blob(self, header: list[Chunk], blob: Blob) -> int:
         descriptor = blob.open()
         try:
-            return sockets.send(self._socket, header, descriptor)
+            return self._channel.send_file(header[0], descriptor)
         finally:
             os.close(descriptor)
 
@@ -131,10 +110,11 @@ class Connection:
         while len(data) >= (end := used + _HEADER.size):
             size, offset = _HEADER.unpack_from(data, used)
             if offset >= 0:
-                if not self._descriptors:
-                    raise OSError("too many open files to receive a large value")
-                self._blobs.append([Blob.adopt(self._descriptors.popleft(), offset, size)])
-                used = end
+                if len(data) < end + channel.TICKET_SIZE:
+                    break
+                used = end + channel.TICKET_SIZE
+                descriptor = self._channel.take_file(data[end:used])
+                self._blobs.append([Blob.adopt(descriptor, offset, size)])
             elif len(data) >= end + size:
                 blobs, self._blobs = self._blobs, []
                 messages.append(pickle.loads(data[end : end + size], buffers=blobs))

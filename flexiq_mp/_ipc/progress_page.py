@@ -22,10 +22,14 @@ and starts at `seq` 1000:
 
 Each side writes before it reads, so no item above the `seq` that the pool saw can start. Had the
 gate closed just before the worker read 2, the worker's report would hand back 1257 as well.
+
+A CPU may let a read pass an earlier write, so a `fence` stands between the two, except in the loop
+over a strip. If that lets an item start that was taken back, the pool drops its result.
 """
 
 from __future__ import annotations
 
+import _thread
 import sys
 
 from flexiq_mp import _platform
@@ -47,6 +51,17 @@ DECODING_SEQ, STEP = 4, 5
 
 # The values of `words[PHASE]`. STARTED_NS is when the item or the decoding began.
 STARTING, IDLE, LOADING, DECODING, RUNNING, REPORTING = range(6)
+
+
+def fence() -> None:
+    """Keep the CPU from reordering the reads and writes before this call with those after it.
+
+    Python has no fence, but ARM and x86 keep a lock's release and the next acquisition in order.
+    """
+    lock = _thread.allocate_lock()
+    lock.acquire()
+    lock.release()
+    lock.acquire()
 
 
 class ProgressPage:
@@ -71,6 +86,7 @@ class ProgressPage:
 
         The gate cannot say, because the worker opens it again for each batch.
         """
+        fence()
         return self.words[_REVOKED_BELOW] > seq
 
     def publish(self, seq: int) -> None:
@@ -82,7 +98,9 @@ class ProgressPage:
     def revoke(self, below: int) -> None:
         """Close the gate, and take back every item before `below` that has not started."""
         self.words[_REVOKED_BELOW] = below
+        fence()
         self.gate[:] = bytes([CLOSED]) * STRIP
+        fence()
 
     @property
     def seq(self) -> int:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Iterator
+from os.path import normcase
 from typing import NamedTuple
 
-from flexiq_mp._platform import PACKAGE_FOLDER
+from flexiq_mp._platform import LIBRARY_FOLDERS, PACKAGE_FOLDER, SYSTEM_FOLDERS, absolute_path
 
 # A file's size and `st_mtime_ns`; or `TREE` or `LISTING`, and the digest of a folder's entries.
 Stamp = tuple[int, int]
@@ -36,16 +38,9 @@ class Write(NamedTuple):
     noted_at: int = 0  # 0 while it is only expected
 
 
-_INSTALLED_DATA = "/usr/share/zoneinfo/", "/usr/share/fonts/", "/etc/mime.types/"
-_SYSTEM = (
-    "/proc/",
-    "/sys/",
-    "/dev/",
-    *_INSTALLED_DATA,
-    os.path.dirname(os.__file__) + "/",
-    PACKAGE_FOLDER,
-)
+_SYSTEM = *SYSTEM_FOLDERS, *LIBRARY_FOLDERS, PACKAGE_FOLDER
 _IGNORED_NAMES = frozenset({"__pycache__", "site-packages", "dist-packages", ".flexiq_mp"})
+_TEMPORARY_FILE = f"{os.sep}.flexiq-mp-"  # ours, where a file cannot be without a name
 _STORE_SUFFIXES = "", "-wal", "-shm", "-journal", "-owners", "-blobs"
 
 
@@ -68,21 +63,17 @@ class FileScope:
     def __init__(self, cwd: str, store: str) -> None:
         self.cwd = cwd
         self._prefix = os.path.join(cwd, "")
-        self._ignored = (*_SYSTEM, *(f"{store}{suffix}/" for suffix in _STORE_SUFFIXES))
+        stores = (f"{self.absolute(store + suffix)}{os.sep}" for suffix in _STORE_SUFFIXES)
+        self._ignored = (*map(os.path.normcase, _SYSTEM), *(stores if store else ()))
 
     def absolute(self, path: str) -> str:
-        if not path.startswith("/"):
-            path = self._prefix + path
-        if "/." in path or "//" in path or path[-1] == "/":
-            # After a link, ".." is not the folder that the text suggests.
-            head, up, tail = path.rpartition("/../")
-            return os.path.normpath(f"{os.path.realpath(head + up)}/{tail}" if up else path)
-        return path
+        """Return the one spelling of a path, by which it is compared with others."""
+        return absolute_path(self._prefix, path)
 
     def counts(self, path: str) -> bool:
-        """Tell whether a change to this absolute path can matter."""
-        is_ignored = f"{path}/".startswith(self._ignored)
-        return not is_ignored and _IGNORED_NAMES.isdisjoint(path.split("/"))
+        """Tell whether a change to this path, which `absolute` gave, can matter."""
+        is_ignored = (path + os.sep).startswith(self._ignored) or _TEMPORARY_FILE in path
+        return not is_ignored and _IGNORED_NAMES.isdisjoint(path.split(os.sep))
 
     def entries(self, folder: str, kind: int) -> Entries:
         """Read a folder as a `TREE` or a `LISTING`. Links to folders below it are not followed."""
@@ -92,7 +83,7 @@ class FileScope:
             below = pending.pop()
             try:
                 with os.scandir(os.path.join(folder, below)) as listing:
-                    children = [each for each in listing if self.counts(each.path)]
+                    children = [each for each in listing if self.counts(normcase(each.path))]
             except OSError:
                 continue
             for child in children:
@@ -103,6 +94,17 @@ class FileScope:
                 else:
                     found[below + child.name] = stamp_of(child.path)
         return found
+
+
+def parents(path: str) -> Iterator[str]:
+    """Yield the folders above a path that `FileScope.absolute` gave, the nearest first."""
+    while path := path.rpartition(os.sep)[0]:
+        yield path
+
+
+def is_within(path: str, folder: str) -> bool:
+    """Tell whether an absolute path is this folder, or lies below it."""
+    return normcase(path + os.sep).startswith(normcase(folder + os.sep))
 
 
 def encode_entries(entries: Entries) -> tuple[int, str]:

@@ -21,12 +21,14 @@ _SLACK = _BLOCK_BYTES // 4  # by which a slice may overrun a block, as its size 
 _GROWTH = 4
 _SMALL_COUNT = 256
 _MAX_SHARED_BUFFERS = 8
+# The unsigned kinds fill three times as fast. On Windows a `long` has only 32 bits.
+_INTEGER_CODES = "ILl" if array("l").itemsize == 8 else "IQq"
 
 
 def compact(values: list[Any], common_type: type | None) -> Sequence[Any]:
     """Turn a long list of integers into an array, which is much quicker to pickle."""
     if common_type is int and len(values) > _SMALL_COUNT:
-        for code in "ILl":  # The unsigned kinds fill three times as fast.
+        for code in _INTEGER_CODES:
             with contextlib.suppress(OverflowError):
                 integers = array(code)
                 integers.fromlist(values)

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from flexiq_mp._pickling.reconstructors import rebuild, reconstructor
 from flexiq_mp._pickling.registry import DefinitionRegistry, Namespace
+from flexiq_mp._platform import mapped_path
 from flexiq_mp.errors import SerializationError
 
 _OWN_ATTRIBUTES = ("_mmap", "filename", "offset", "mode")
@@ -58,22 +59,11 @@ def is_outdated(array: Any) -> bool:
     return bool(getattr(root_of(array), "_is_outdated", False))
 
 
-def _mapped_path(root: Any) -> str:
-    """Find the current path of a mapped file. Linux knows it even after a rename."""
-    address = root.ctypes.data
-    with suppress(FileNotFoundError), open("/proc/self/maps", "rb") as mappings:
-        for line in mappings:
-            low, high = line.partition(b" ")[0].split(b"-")
-            if int(low, 16) <= address < int(high, 16):
-                return os.fsdecode(line.rstrip(b"\n").split(maxsplit=5)[-1])
-    return str(root.filename or "")
-
-
 def _region_of(root: Any) -> _Region | None:
     """Give a memmap's region, or None if its file has been deleted or never had a name."""
     with suppress(FileNotFoundError):
         if root.base not in _files:
-            path = _mapped_path(root)
+            path = mapped_path(root.ctypes.data, str(root.filename or ""))
             _files[root.base] = (path, os.stat(path).st_ino) if os.path.exists(path) else None
         if file := _files[root.base]:
             status = os.stat(file[0])
@@ -101,6 +91,8 @@ def reduce_view(array: Any) -> Any:
 
 def _map(region: _Region) -> Any:
     """Map a region in this process, after checking that the file is the same."""
+    import platform
+
     import numpy
 
     path, inode, modified_ns, offset, length, mode = region
@@ -108,7 +100,7 @@ def _map(region: _Region) -> Any:
         status = os.stat(path)
     except FileNotFoundError:
         raise SerializationError(
-            f"a memmap travels as its file, and {path} does not exist on {os.uname().nodename};"
+            f"a memmap travels as its file, and {path} does not exist on {platform.node()};"
             " keep the file where every worker sees it, or pass a copy: numpy.array(memmap)"
         ) from None
     is_outdated = status.st_mtime_ns != modified_ns
@@ -116,7 +108,7 @@ def _map(region: _Region) -> Any:
     is_same = status.st_ino == inode or (mode == "r" and not is_outdated)
     if not is_same or status.st_size < offset + length:
         raise SerializationError(
-            f"a memmap travels as its file, and {path} on {os.uname().nodename} is not the file"
+            f"a memmap travels as its file, and {path} on {platform.node()} is not the file"
             " that was mapped, or has been cut short; to pass a copy, use numpy.array(memmap)"
         )
     key = path, status.st_ino, offset, length, mode, is_outdated

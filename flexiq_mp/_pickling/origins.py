@@ -5,15 +5,16 @@ import os
 import sys
 from types import ModuleType
 
-from flexiq_mp._platform import PACKAGE_FOLDER
+from flexiq_mp._platform import LIBRARY_FOLDERS, PACKAGE_FOLDER
 
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_NOT_THE_USERS = tuple(map(os.path.normcase, (*LIBRARY_FOLDERS, PACKAGE_FOLDER)))
 
 
 @functools.cache
 def is_user_file(path: str) -> bool:
-    if path.startswith((_STANDARD_LIBRARY, PACKAGE_FOLDER)):
+    path = os.path.normcase(path)
+    if path.startswith(_NOT_THE_USERS):
         return False
     return _PACKAGE_FOLDERS.isdisjoint(path.split(os.sep))
 

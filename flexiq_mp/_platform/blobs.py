@@ -11,11 +11,11 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from flexiq_mp._platform import at_fork, posix
+from flexiq_mp import _platform
 
 Chunk = bytes | bytearray | memoryview
 
-_PAGE = mmap.PAGESIZE
+_PAGE = mmap.ALLOCATIONGRANULARITY  # what the offset of a mapping must be a multiple of
 _COPY_STEP = 8 << 20
 _MIN_MAPPING_SIZE = 128 << 10
 _MAX_MAPPINGS = 16_384  # a quarter of Linux's default vm.max_map_count
@@ -73,7 +73,7 @@ class _Overflow:
 
 
 _overflow = _Overflow()
-at_fork(after_in_child=_overflow.reset)  # or both would write at the same offsets
+_platform.at_fork(after_in_child=_overflow.reset)  # or both would write at the same offsets
 
 
 class Blob:
@@ -98,7 +98,7 @@ class Blob:
 
         Return None if that folder cannot have such a file, or has no room for it.
         """
-        if _spare_descriptors() <= 0 or (fd := posix.linkable_file(folder)) is None:
+        if _spare_descriptors() <= 0 or (fd := _platform.linkable_file(folder)) is None:
             return None
         file = _File(fd)
         try:
@@ -135,7 +135,7 @@ class Blob:
     def open(self) -> int:
         """Return a new descriptor, for the caller to close. Read it by offset, not by position."""
         if isinstance(self._source, str):
-            return os.open(self._source, os.O_RDONLY)
+            return os.open(self._source, os.O_RDONLY | getattr(os, "O_BINARY", 0))
         return os.dup(self._source.fd)
 
     def map(self) -> memoryview:
@@ -149,14 +149,17 @@ class Blob:
     def link(self, path: str) -> bool:
         """Try to give the blob's own nameless file a name, and return whether that worked."""
         source = self._source
-        return isinstance(source, _File) and not self.offset and posix.link_file(source.fd, path)
+        return (
+            isinstance(source, _File) and not self.offset and _platform.link_file(source.fd, path)
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Copy the bytes to a new file that only its owner can read, and sync it."""
-        file = _File(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+        descriptor = _platform.open_private(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         try:
-            _write_at(file.fd, self._read_chunks(), 0)
-            posix.sync_file(file.fd)
+            with open(descriptor, "wb", buffering=0):  # Windows cannot delete an open file.
+                _write_at(descriptor, self._read_chunks(), 0)
+                _platform.sync_file(descriptor)
         except BaseException:
             os.unlink(path)
             raise
@@ -178,33 +181,33 @@ class Blob:
         file = self._checked_file()
         stop = self.offset + self.size
         for at in range(self.offset, stop, _COPY_STEP):
-            yield posix.read_at(file.fd, min(_COPY_STEP, stop - at), at)
+            yield _platform.read_at(file.fd, min(_COPY_STEP, stop - at), at)
 
 
 def _spare_descriptors() -> int:
     """Count the descriptors that blobs may still open, out of a quarter of the limit."""
-    return min(posix.descriptor_limit() // 4, 4096) - len(_descriptors)
+    return min(_platform.descriptor_limit() // 4, 4096) - len(_descriptors)
 
 
 def _unlinked_file() -> _File:
-    return _File(posix.nameless_file())
+    return _File(_platform.nameless_file())
 
 
 def _write_at(fd: int, chunks: Iterable[Chunk], offset: int) -> int:
     for chunk in chunks:
-        offset = posix.write_at(fd, chunk, offset)
+        offset = _platform.write_at(fd, chunk, offset)
     return offset
 
 
 def _sync(file: _File) -> None:
     with contextlib.suppress(OSError):  # What the disk lost fails its checksum later.
-        posix.sync_file(file.fd)
+        _platform.sync_file(file.fd)
     _sync_permits.release()
 
 
 def _map_privately(fd: int, offset: int, size: int) -> memoryview:
     """Map part of a file, until the last view of it is gone."""
-    buffer, unmap = posix.map_private(fd, offset, size)
+    buffer, unmap = _platform.map_private(fd, offset, size)
     _mappings.add(unmap)
     # Not at exit, when other exit handlers may still read arrays that live here.
     weakref.finalize(buffer, _release_mapping, unmap).atexit = False

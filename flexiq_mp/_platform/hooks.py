@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import enum
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 
@@ -59,7 +60,8 @@ def at_fork(
         return
     # Python calls a guard directly, so that Ctrl-C cannot come between the fork and its release.
     hooks = {"before": before, "after_in_parent": after_in_parent, "after_in_child": after_in_child}
-    os.register_at_fork(**{when: hook for when, hook in hooks.items() if hook})
+    if sys.platform != "win32":
+        os.register_at_fork(**{when: hook for when, hook in hooks.items() if hook})
 
 
 def _run_exit_hooks() -> None:
@@ -73,4 +75,5 @@ def _run_all(hooks: Sequence[Hook]) -> None:
             stack.callback(hook)
 
 
-os.register_at_fork(after_in_child=lambda: _run_all(_child_resets))
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=lambda: _run_all(_child_resets))

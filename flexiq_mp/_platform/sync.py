@@ -1,11 +1,58 @@
-"""Two helpers for threads, for cases in which the standard library's are unsafe."""
+"""Waits that Ctrl-C can end, and helpers for threads where the standard library's are unsafe.
+
+On Windows neither Ctrl-C nor Jupyter's interrupt ends a wait for a lock. So there the main thread
+waits in slices, between which Python raises `KeyboardInterrupt`.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import math
+import queue
+import sys
+import threading
+import time
 import weakref
-from queue import Empty, SimpleQueue
+from collections.abc import Callable
+from queue import Empty
 from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+NEEDS_SLICES = sys.platform == "win32"
+_SLICE_SECONDS = 0.1
+
+
+def wait_in_slices(wait: Callable[[float | None], bool], timeout: float | None = None) -> bool:
+    """Call `wait(seconds)` until it returns True or the time is up, and return its answer."""
+    if not NEEDS_SLICES or threading.current_thread() is not threading.main_thread():
+        return wait(timeout)
+    deadline = math.inf if timeout is None else time.perf_counter() + timeout
+    while not wait(max(0.0, min(_SLICE_SECONDS, deadline - time.perf_counter()))):
+        if time.perf_counter() >= deadline:
+            return False
+    return True
+
+
+if sys.platform == "win32":
+
+    class SimpleQueue(queue.SimpleQueue[T]):
+        """A queue whose `get` can be interrupted."""
+
+        def get(self, block: bool = True, timeout: float | None = None) -> T:
+            taken: list[T] = []
+
+            def take(seconds: float | None) -> bool:
+                with contextlib.suppress(Empty):
+                    taken.append(queue.SimpleQueue.get(self, block, seconds))
+                return bool(taken)
+
+            if not wait_in_slices(take, timeout if block else 0):
+                raise Empty
+            return taken[0]
+
+else:
+    SimpleQueue = queue.SimpleQueue
 
 
 class Latch:
@@ -36,9 +83,6 @@ class Latch:
         finally:
             self._waiters.remove(waiter)
         return self.is_set
-
-
-T = TypeVar("T")
 
 
 class WeakBag(Generic[T]):

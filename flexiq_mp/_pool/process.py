@@ -16,7 +16,7 @@ from flexiq_mp import _platform
 from flexiq_mp._ipc import progress_page
 from flexiq_mp._ipc.connection import Connection
 from flexiq_mp._ipc.messages import BatchReport, Limits, Message, worker_environment
-from flexiq_mp._platform import sockets, spawn
+from flexiq_mp._platform import channel, spawn
 from flexiq_mp._pool.reactor import Reactor
 
 _READ_SIZE = 1 << 16
@@ -26,10 +26,7 @@ _TAIL_LENGTH = 4_000
 DESCRIPTORS_PER_WORKER = 6
 _POLL_SECONDS = 0.5
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(_platform.PACKAGE_FOLDER))
-_BOOT = (
-    "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    "from flexiq_mp._worker.main import main; main{arguments}"
-)
+_BOOT = "from flexiq_mp._worker.main import main; main(inherited, lifeline, {pid}, {limits})"
 
 
 class OutputPipe:
@@ -38,11 +35,11 @@ class OutputPipe:
     `tail` is the latest text, and `full_at` is when the pipe may last have been full.
     """
 
-    def __init__(self, reactor: Reactor, descriptor: int, emit: Callable[[str], None]) -> None:
+    def __init__(self, reactor: Reactor, pipe: channel.Pipe, emit: Callable[[str], None]) -> None:
         self.tail = ""
         self.full_at = 0.0
         self._reactor = reactor
-        self._descriptor = descriptor
+        self._pipe = pipe
         self._emit = emit
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         self._partial = ""
@@ -51,9 +48,9 @@ class OutputPipe:
     def pause(self, paused: bool) -> None:
         watched = not paused and not self._is_at_end
         if watched and not self._is_watched:
-            self._reactor.watch(self._descriptor, lambda _: self.read())
+            self._reactor.watch(self._pipe, lambda _: self.read())
         elif self._is_watched and not watched:
-            self._reactor.unwatch(self._descriptor)
+            self._reactor.unwatch(self._pipe)
         self._is_watched = watched
 
     def emit_partial_line(self) -> None:
@@ -61,11 +58,11 @@ class OutputPipe:
 
     def read(self) -> None:
         try:
-            data = os.read(self._descriptor, _READ_SIZE)
+            data = self._pipe.read(_READ_SIZE)
         except BlockingIOError:
             return
         if len(data) >= _MIN_PIPE_CAPACITY:
-            self.full_at = time.monotonic()
+            self.full_at = time.perf_counter()
         if not data:
             self._is_at_end = True
             self.pause(True)
@@ -76,6 +73,7 @@ class OutputPipe:
     def _emit_first(self, size: int) -> None:
         if size:
             text, self._partial = self._partial[:size], self._partial[size:]
+            text = text.replace(os.linesep, "\n")  # The caller's stream translates it again.
             self.tail = (self.tail + text)[-_TAIL_LENGTH:]
             self._emit(text)
 
@@ -124,7 +122,7 @@ class WorkerProcess:
             self._start(limits, ours, theirs)
             self._close_descriptors: Callable[[], None] = ours.pop_all().close
             _living.add(self)
-        reactor.watch(self._connection.fileno(), self._on_ready)
+        reactor.watch(self._channel, self._on_ready)
         self.pause_output(False)
 
     def send(self, messages: list[Message]) -> None:
@@ -136,7 +134,7 @@ class WorkerProcess:
     def request_flush(self) -> None:
         """Ask for the results that are finished but not yet reported."""
         with contextlib.suppress(OSError):
-            os.write(self._flush_requests, b"!")
+            self._flush_requests.write(b"!")
 
     def pause_output(self, paused: bool) -> None:
         for pipe in self._pipes:
@@ -165,20 +163,20 @@ class WorkerProcess:
     def request_exit(self) -> None:
         """Let an idle worker exit in the ordinary way, flushing its files."""
         with contextlib.suppress(OSError):
-            self._connection.end_writing()
+            self._channel.end_writing()
 
     def kill(self) -> None:
         """Kill the worker and all it started. Its last reports, then `on_exit`, come at once."""
         if self.is_gone:
             return
-        spawn.kill_session(self.pid)
+        self._worker.kill()
         code = self._popen.wait()
         with contextlib.suppress(EOFError, BlockingIOError):
             while True:
                 self._receive()
         self.drain_output(partial_lines=True)
         self.is_gone = True
-        self._reactor.unwatch(self._connection.fileno())
+        self._reactor.unwatch(self._channel)
         self.pause_output(True)
         try:
             self._listener.on_exit(self, code)
@@ -196,24 +194,22 @@ class WorkerProcess:
     ) -> None:
         """Spawn the worker. `ours` and `theirs` are to close each side's descriptors."""
 
-        def pipe(*, we_read: bool) -> tuple[int, int]:
-            read_end, write_end = os.pipe()
-            our_end, their_end = (read_end, write_end) if we_read else (write_end, read_end)
-            ours.callback(os.close, our_end)
+        def pipe(*, we_read: bool) -> tuple[channel.Pipe, int]:
+            our_end, their_end = channel.open_pipe(we_read=we_read)
+            ours.callback(our_end.close)
             theirs.callback(os.close, their_end)
-            os.set_blocking(our_end, False)
             return our_end, their_end
 
-        our_socket, their_socket = sockets.socket_pair()
-        theirs.callback(os.close, their_socket)
-        self._connection = Connection(our_socket, blocking=False)
+        self._channel, their_channel = channel.open_channel()
+        for descriptor in their_channel:
+            theirs.callback(os.close, descriptor)
+        self._connection = Connection(self._channel)
         ours.callback(self._connection.close)
         page = _platform.nameless_memory(progress_page.SIZE)
         theirs.callback(os.close, page)
         self.page = progress_page.ProgressPage(page)
         ours.callback(self.page.close)
         self._flush_requests, flush_requests = pipe(we_read=False)
-        _, lifeline = pipe(we_read=False)
         stdout, their_stdout = pipe(we_read=True)
         stderr, their_stderr = pipe(we_read=True)
         self._stderr = OutputPipe(self._reactor, stderr, partial(self._listener.on_output, 2))
@@ -221,20 +217,23 @@ class WorkerProcess:
             OutputPipe(self._reactor, stdout, partial(self._listener.on_output, 1)),
             self._stderr,
         ]
-        inherited = their_socket, page, flush_requests
-        self._popen = spawn.start_worker(
-            _command((*inherited, lifeline, tuple(limits))),
+        self._worker = spawn.Worker(
+            _interpreter_flags(),
+            [*(entry for entry in sys.path if isinstance(entry, str)), _PACKAGE_PARENT],
+            _BOOT.format(pid=os.getpid(), limits=tuple(limits)),
             worker_environment(os.environ, limits),
             stdout=their_stdout,
             stderr=their_stderr,
-            lifeline=lifeline,
-            inherited=inherited,
+            inherited=[page, flush_requests, *their_channel],
         )
+        ours.callback(self._worker.close)
+        self._popen = self._worker.process
+        self._channel.set_peer(self.pid)
 
     def _poll_for_exit(self) -> None:
         """Check on a busy worker, again and again.
 
-        The socket tells of a death at once, unless a process that native code forked keeps it open.
+        The channel tells of a death at once, unless a process that native code forked holds it.
         """
         if self.is_gone or self._popen.poll() is not None:
             self.kill()
@@ -244,14 +243,14 @@ class WorkerProcess:
             self._reactor.call_later(_POLL_SECONDS, self._poll_for_exit)
 
     def _write(self, write: Callable[[], bool]) -> None:
-        """Call `write`, and watch for room in the socket if it left something unsent."""
+        """Call `write`, and watch for room in the channel if it left something unsent."""
         try:
             is_writing = not write()
         except ConnectionError:
             is_writing = False  # It has died, which reading will tell.
         if is_writing != self._is_writing:
             self._is_writing = is_writing
-            self._reactor.watch_writing(self._connection.fileno(), is_writing)
+            self._reactor.watch_writing(self._channel, is_writing)
 
     def _on_ready(self, _: int) -> None:
         if self._is_writing:
@@ -268,13 +267,12 @@ class WorkerProcess:
             self._listener.on_report(self, report)
 
 
-def _command(arguments: tuple[object, ...]) -> list[str]:
-    """Build the command line of a worker, with this interpreter's flags and import path."""
+def _interpreter_flags() -> list[str]:
+    """Return the flags that make a worker's interpreter behave like this one."""
     flags = ["-u"]  # for C's stdio, whose buffer would be lost with a killed worker
     flags += ["-O"] * sys.flags.optimize + ["-B"] * sys.dont_write_bytecode
     flags += ["-b"] * sys.flags.bytes_warning + ["-s"] * sys.flags.no_user_site
     options = {"utf8": sys.flags.utf8_mode, **sys._xoptions}
     for name in options.keys() - {"importtime", "presite", "showrefcount"}:
         flags += ["-X", name if options[name] is True else f"{name}={options[name]}"]
-    path = [entry for entry in sys.path if isinstance(entry, str)]
-    return [sys.executable, *flags, "-c", _BOOT.format(arguments=arguments), *path, _PACKAGE_PARENT]
+    return flags

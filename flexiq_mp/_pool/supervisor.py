@@ -7,10 +7,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from flexiq_mp import _platform
 from flexiq_mp._ipc import progress_page
 from flexiq_mp._ipc.messages import BatchReport, Limits, RunBatch
 from flexiq_mp._model.payloads import ErrorRecord
-from flexiq_mp._platform.spawn import was_killed
+from flexiq_mp._platform import spawn
 from flexiq_mp._pool import exit_errors
 from flexiq_mp._pool.hazards import Hazards
 from flexiq_mp._pool.in_flight import InFlightBatch
@@ -67,7 +68,7 @@ class Supervisor:
     decides which item a death counts against, and starts the next worker. The reactor's thread owns
     it.
 
-    Workers write their start times by `time.monotonic`, so `clock` must count from the same origin.
+    Workers write their start times by `time.perf_counter`, so `clock` must have the same origin.
     """
 
     def __init__(
@@ -76,7 +77,7 @@ class Supervisor:
         listener: Listener,
         limits: Limits,
         hazards: Hazards,
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.process: WorkerProcess | None = None
         self.leaving: set[WorkerProcess] = set()  # asked to exit, and not yet gone
@@ -241,7 +242,7 @@ class Supervisor:
             self._startup_failures = 0
             error = exit_errors.crashed(code, "ran this item", dump)
             return sent.blame(seq, error, seconds, crashed=True)
-        self._startup_failures += 1 if was_killed(code) else _FAILURES_PER_CRASH
+        self._startup_failures += 1 if spawn.was_killed(code) else _FAILURES_PER_CRASH
         if self._startup_failures < _MAX_STARTUP_FAILURES:
             return sent.abandon()
         if phase in _BATCH_WORK:
@@ -311,6 +312,8 @@ class Supervisor:
         started = words[progress_page.STARTED_NS]
         is_decoding = words[progress_page.PHASE] == progress_page.DECODING
         seq = words[progress_page.DECODING_SEQ] if is_decoding else process.page.seq
+        if _platform.HAS_WEAK_MEMORY_ORDER:
+            progress_page.fence()  # The start time that is read next must be no older than `seq`.
         is_overdue = (due := self._timeout_time(now)) and due <= now
         if is_overdue and is_decoding and self._in_flight[0].was_given(seq):
             self._overdue_decoding, self._killed_on_purpose = started, True
@@ -339,7 +342,7 @@ class Supervisor:
     def _revoke(self, process: WorkerProcess) -> None:
         """Take back every item that the worker has not started."""
         process.page.revoke(self._next_seq)
-        process.request_flush()  # The system call also orders the write before the read below.
+        process.request_flush()
         seq = process.page.seq
         for position, sent in enumerate(self._in_flight):
             if not sent.is_revoked:

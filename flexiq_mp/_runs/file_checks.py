@@ -24,16 +24,18 @@ from flexiq_mp._model.file_stamps import (
     Stamp,
     Write,
     encode_entries,
+    is_within,
+    parents,
     stamp_of,
 )
 from flexiq_mp._model.records import RunKind, StoredSpan
+from flexiq_mp._platform import FILE_CLOCK_LAG_NS
 from flexiq_mp._store import file_notes
 from flexiq_mp._store.database import Store
 from flexiq_mp._store.transaction import Transaction
 
 _MAX_CACHED_NOTES = 50_000
 _MAX_CACHED_FOLDERS = 1_024
-_FILE_CLOCK_LAG_NS = 10_000_000
 _offset = itemgetter(0)
 
 
@@ -70,7 +72,7 @@ class _Writes:
         """Tell whether a file appeared in an unread folder while the node's items were running."""
         sessions = self._unread.get(folder, {}).items()
         return all(
-            any(start - _FILE_CLOCK_LAG_NS <= stamp[1] <= end for start, end in sessions)
+            any(start - FILE_CLOCK_LAG_NS <= stamp[1] <= end for start, end in sessions)
             for stamp in (old, now)
             if stamp != MISSING
         )
@@ -82,7 +84,7 @@ class _Writes:
         """Tell whether these writes led to the stamp `now`, from one noted in that session."""
         if path in self._outputs:
             return True
-        for each in (path, *_parents(path)) if self._moved else ():
+        for each in (path, *parents(path)) if self._moved else ():
             if each in self._moved and (now == MISSING or self._moved[each]):
                 return True
         state = old
@@ -190,7 +192,7 @@ class FileCheck:
             after = self._scope.entries(path, old[0])
             changed = []
             for name in sorted({name for name, _ in before.items() ^ after.items()}):
-                each = os.path.join(path, name)
+                each = self._scope.absolute(os.path.join(path, name))
                 was = before.get(name, MISSING) if old[0] == TREE else None
                 present = stamp_of(each)
                 # An output folder that all items name is filled after most of them have ended.
@@ -209,8 +211,8 @@ class FileCheck:
         has_moved = functools.cache(lambda cwd: cwd != self._scope.cwd and not os.path.isdir(cwd))
         for spelled, old, cwd in self._store.read(file_notes.shared_of, self._node):
             path = self._scope.absolute(spelled)
-            if cwd and has_moved(cwd) and f"{spelled}/".startswith(f"{cwd}/"):
-                path = self._scope.absolute(f".{spelled.removeprefix(cwd)}")
+            if cwd and has_moved(cwd) and is_within(spelled, cwd):
+                path = self._scope.absolute(f".{spelled[len(cwd) :]}")
             if (now := stamp_of(path)) != old and (changed := self._changes(path, old, now)):
                 yield spelled, path, old, changed
 
@@ -220,7 +222,7 @@ class FileCheck:
 
     def _is_own(self, path: str) -> bool:
         files, folders = self._own_paths
-        return path in files or not folders.keys().isdisjoint(_parents(path))
+        return path in files or not folders.keys().isdisjoint(parents(path))
 
     @functools.cached_property
     def _own_paths(self) -> tuple[set[str], Counter[str]]:
@@ -254,11 +256,6 @@ def _job_outputs(settings: dict[str, Any]) -> list[str]:
     from flexiq_mp._formats.csv.rejects import default_rejects_path
 
     return [job["target"], job["rejects"] or default_rejects_path(job["target"])]
-
-
-def _parents(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path
 
 
 def _describe(path: str, old: Stamp, changed: list[str]) -> str:

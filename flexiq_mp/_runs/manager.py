@@ -9,7 +9,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from queue import SimpleQueue
 from typing import Any
 
 from flexiq_mp._coordinator import commands
@@ -21,6 +20,7 @@ from flexiq_mp._formats.registry import format_of
 from flexiq_mp._model.payloads import ErrorRecord
 from flexiq_mp._model.records import CODE, Fingerprint, ItemChunk, Reuse, RunRecord
 from flexiq_mp._model.status import RunState
+from flexiq_mp._platform.sync import SimpleQueue
 from flexiq_mp._runs.file_jobs import check_resumable, run_stored_job
 from flexiq_mp._runs.runtime import FILES_THREAD, Runtime, abandoned_sessions, wait_for_files
 from flexiq_mp._runs.spec import ExecutionMode, Initializer, RunBuilder, current_environment

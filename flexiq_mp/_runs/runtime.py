@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Mapping
-from queue import SimpleQueue
 
 from flexiq_mp import _platform
 from flexiq_mp._coordinator import commands
@@ -16,7 +15,7 @@ from flexiq_mp._display.text import pluralize, print_notice
 from flexiq_mp._ipc.messages import Limits
 from flexiq_mp._model.options import DEFAULT_QUEUE, Throttle, check_optional_integer
 from flexiq_mp._model.status import RunState, Stats
-from flexiq_mp._platform.sync import WeakBag
+from flexiq_mp._platform.sync import SimpleQueue, WeakBag
 from flexiq_mp._pool.local import LocalPool
 from flexiq_mp._pool.protocol import Pool
 from flexiq_mp.errors import ExecutorClosedError, OptionError

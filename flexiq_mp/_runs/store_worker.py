@@ -6,11 +6,12 @@ import contextlib
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
+from queue import Empty
 from typing import NamedTuple
 
 from flexiq_mp._coordinator.session import RunSession
 from flexiq_mp._model.status import RunState
+from flexiq_mp._platform.sync import SimpleQueue
 from flexiq_mp._runs.manager import RunManager, stored_serializer
 from flexiq_mp._store import queries, status_queries
 from flexiq_mp._store.claims import Claim

@@ -237,4 +237,4 @@ class FileBlobStore:
         # Deleting a run in somebody else's store must not reach outside that store.
         if not all(part.isalnum() for part in name.split("/")):
             raise StoreError(f"the store is damaged: {name!r} is no name of a blob")
-        return os.path.join(self._root, name)
+        return os.path.join(self._root, name.replace("/", os.sep))

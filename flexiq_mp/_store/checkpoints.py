@@ -94,6 +94,7 @@ class Checkpointer:
                 if self._is_open and os.path.exists(self._path):
                     self._sync_files()
                     with contextlib.closing(sqlite3.connect(self._path)) as connection:
+                        connection.execute("PRAGMA fullfsync = ON")  # as `format` sets it
                         connection.execute("PRAGMA wal_checkpoint(PASSIVE)")
             except sqlite3.Error:
                 pass  # The next commit will report it.

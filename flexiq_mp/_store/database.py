@@ -38,13 +38,13 @@ def checked_store_path(path: StorePath | None) -> str | None:
     """Check a store's path and resolve it, so that it means the same from any directory."""
     if path is not None and (not isinstance(path, str | os.PathLike) or path in ("", ":memory:")):
         raise OptionError(f"store must be the path of a file, or None, not {path!r}")
-    return None if path is None else os.path.realpath(os.path.expanduser(path))
+    return None if path is None else _platform.long_path(os.path.realpath(os.path.expanduser(path)))
 
 
 def check_creatable(path: str) -> None:
     """Raise if a store is not there and plainly cannot be made. This creates nothing."""
     nearest = path
-    while not os.path.lexists(nearest):
+    while not os.path.lexists(nearest) and nearest != os.path.dirname(nearest):
         nearest = os.path.dirname(nearest)
     if nearest == path:
         return
@@ -133,6 +133,7 @@ class Store:
         """Close the file, which merges its WAL. A temporary store stays open until it is freed."""
         if self.is_durable:
             self._disconnect()
+            self.owners.close_if_unused()
 
     def abandon(self) -> None:
         """Free all that a temporary store holds, for good."""

@@ -80,6 +80,8 @@ def _connect(path: str) -> sqlite3.Connection:
         path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
     )
     connection.executescript("PRAGMA foreign_keys = ON; PRAGMA secure_delete = OFF;")
+    if path:  # On macOS a plain sync leaves the data in the drive's cache.
+        connection.execute("PRAGMA fullfsync = ON")
     return connection
 
 
@@ -141,7 +143,7 @@ def _upgrade(connection: sqlite3.Connection, path: str) -> None:
 
 def _schema() -> Iterator[str]:
     """Yield the schema's statements one at a time, because `executescript` would commit."""
-    with open(os.path.join(os.path.dirname(__file__), "schema.sql")) as file:
+    with open(os.path.join(os.path.dirname(__file__), "schema.sql"), encoding="utf-8") as file:
         statement = ""
         for line in file:
             statement += line

@@ -29,13 +29,13 @@ _READ_LOCK = locks.ScopedLock(locks.SHARED, _TRANSACTION_BYTE)
 _WRITE_LOCK = locks.ScopedLock(locks.EXCLUSIVE, _TRANSACTION_BYTE)
 
 
-def file_identity(file: int | str) -> tuple[int, int] | None:
+def file_identity(file: int | str) -> tuple[int, int | str] | None:
     """Return the device and inode of a descriptor or path, or None if there is no such file."""
     try:
         status = os.stat(file)
     except FileNotFoundError:
         return None
-    return status.st_dev, status.st_ino
+    return status.st_dev, status.st_ino or file  # Some network drives number no files.
 
 
 class _WalLocks:
@@ -78,12 +78,14 @@ class ConnectionLocks:
     """
 
     def __init__(self) -> None:
+        self._has_wal = False
         self._wal_locks: _WalLocks | None = None
         self._owners_descriptor: int | None = None  # only where there are OFD locks
 
     def open(self, path: str, connection: sqlite3.Connection) -> None:
         connection.execute("PRAGMA user_version").fetchall()  # A read opens the WAL.
-        if connection.execute("PRAGMA journal_mode").fetchall() == [("wal",)]:
+        self._has_wal = connection.execute("PRAGMA journal_mode").fetchall() == [("wal",)]
+        if self._has_wal and locks.SQLITE_CAN_LOSE_LOCKS:
             with _registry_lock:
                 self._key = file_identity(path), file_identity(f"{path}-shm")
                 if self._key not in _wal_locks:
@@ -105,7 +107,7 @@ class ConnectionLocks:
             if writes:
                 self._take_again()  # Nobody may hear of a commit that went to a deleted WAL.
             return result
-        if self._wal_locks and not writes:  # With a WAL, readers and writers do not conflict.
+        if self._has_wal and not writes:  # With a WAL, readers and writers do not conflict.
             return transaction()
         lock = _WRITE_LOCK if writes else _READ_LOCK
         return lock.run(self._owners_descriptor, transaction)

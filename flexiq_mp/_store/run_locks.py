@@ -37,7 +37,8 @@ class RunLocks:
     def of(path: str) -> RunLocks:
         """Return the one object for this file, so that it knows all claims of the process."""
         with _guard:
-            if known := _by_file.get(file_identity(path)):
+            # A closed file's inode may have been given to another.
+            if (known := _by_file.get(file_identity(path))) and known._descriptor is not None:
                 return known
             run_locks = RunLocks(path)
             run_locks._open()  # now, which keeps the inode from being given to another file
@@ -86,6 +87,12 @@ class RunLocks:
             if run in self._claims or (descriptor := self._open()) is None:
                 return run in self._claims
             return locks.is_locked(descriptor, run)
+
+    def close_if_unused(self) -> None:
+        """Close the file until it is needed again, on a system where nobody could delete it."""
+        with _guard:
+            if _platform.PINS_OPEN_FILES and not self._claims:
+                self.reset_after_fork()
 
     def reset_after_fork(self) -> None:
         """Forget all claims and close the file, which leaves a parent's locks in place."""

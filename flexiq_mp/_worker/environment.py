@@ -6,12 +6,12 @@ import contextlib
 import functools
 import os
 import sys
-import time
 import warnings
 from collections.abc import Iterator, Mapping
 from importlib import import_module, invalidate_caches
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from flexiq_mp import _platform
 from flexiq_mp._ipc.messages import FIXED_AT_START, CallerEnvironment, Limits, worker_environment
 from flexiq_mp._model.payloads import Payload
 from flexiq_mp._pickling.reading import PICKLING_ERRORS
@@ -58,6 +58,25 @@ class WorkerEnvironment:
         self._installer: Installer | None = None
         self._awaited: set[str] = set()
         self._differing: list[Place] = []
+        self._released_directory = ""
+        self.release_directory()
+
+    def release_directory(self) -> None:
+        """Leave the working directory while idle, on a system where nobody could delete it."""
+        if _platform.PINS_OPEN_FILES:
+            with contextlib.suppress(OSError):
+                self._released_directory = self._released_directory or os.getcwd()
+                os.chdir(os.path.splitdrive(sys.base_prefix)[0] + os.sep)
+
+    def resume_directory(self) -> bool:
+        """Undo `release_directory`. Return False if the directory has gone."""
+        if directory := self._released_directory:
+            self._released_directory = ""
+            try:
+                os.chdir(directory)
+            except OSError:
+                return False
+        return True
 
     def enter(self, context: CallerEnvironment, world: Part) -> bool:
         """Adopt a run's directory, environment and sources. False if only a new process could."""
@@ -233,4 +252,4 @@ def _set_environment(wanted: Mapping[str, str]) -> None:
     for name in os.environ.keys() - wanted.keys():
         del os.environ[name]
     os.environ.update(wanted.items() - os.environ.items())
-    time.tzset()
+    _platform.reload_time_zone()

@@ -24,13 +24,14 @@ _ANY_THREAD = 0
 _INITIALIZER = "flexiq_mp._pickling.initializer"
 _CALLERS_OF_USERS = _INITIALIZER, "flexiq_mp._worker.item_loop", "flexiq_mp._worker.main"
 _OUR_FILE_USERS = tuple(
-    os.path.join(_platform.PACKAGE_FOLDER, name)
+    os.path.join(_platform.PACKAGE_FOLDER, os.path.normpath(name))
     for name in ("_platform", "_store", "_runs", "_pickling/memmaps", "_pickling/error_records")
 )
 # These list the folders on `sys.path`, and read the source of modules.
 _IMPORT_SYSTEM = ("importlib", "_frozen_importlib", "zipimport", "pkgutil", "pkg_resources")
 _SOURCE_READERS = (*_IMPORT_SYSTEM, "tokenize", "linecache")
-_CACHE_FOLDERS = "/.cache/", "/Library/Caches/"
+_CACHE_FOLDERS = f"{os.sep}.cache{os.sep}", "/Library/Caches/", "\\cache\\"
+_PACKAGES = f"-packages{os.sep}"
 
 
 class Listener(Protocol):
@@ -107,7 +108,7 @@ def origin_of(path: str, *, is_listing: bool = False) -> Origin | None:
     while frame and frame.f_code is not _hook.__code__:
         frame = frame.f_back
     is_source = path.endswith((".py", ".pyc"))
-    if is_source and any(path == user_file(module) for module in user_modules()):
+    if is_source and path in (os.path.normcase(user_file(each) or "") for each in user_modules()):
         return None
     users: list[FrameType] = []
     module = ""
@@ -123,7 +124,7 @@ def origin_of(path: str, *, is_listing: bool = False) -> Origin | None:
             or code.co_name.startswith("_rmtree")  # Its paths are relative to descriptors.
             or (is_listing and module.startswith(_IMPORT_SYSTEM))
             or (is_source and module.startswith(_SOURCE_READERS))
-            or ("-packages/" in code.co_filename and _is_in_cache(path, module))
+            or (_PACKAGES in code.co_filename and _is_in_cache(path, module))
         ):
             return None
     return Origin(users, module == _INITIALIZER)
@@ -184,20 +185,23 @@ def _on_rename(listener: Listener, source: Any, target: Any, *_: object) -> None
     _on_remove(listener, source)
 
 
+def _on_copy(listener: Listener, source: str, target: str, *_: object) -> None:
+    listener.on_read(source)
+    listener.on_write(target)
+
+
 def _on_mkdir(listener: Listener, path: Any, *_: object) -> None:
     if not os.path.exists(path):
         _on_change(listener, path)
 
 
 def _on_command(listener: Listener, command: Any, cwd: Any = None) -> None:
-    import shlex
-
     given = [command] if isinstance(command, str | bytes | os.PathLike) else command
     words = [*map(os.fsdecode, given)]
     for word in words[:]:
         if " " in word:  # It may be a line for a shell.
             with contextlib.suppress(ValueError):
-                words += shlex.split(word)
+                words += _platform.split_command(word)
     words += [word.partition("=")[2] for word in words] + [word.lstrip("<>") for word in words]
     listener.on_spawn([os.path.join(os.fsdecode(cwd or ""), word) for word in words if word])
 
@@ -215,6 +219,9 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "os.remove": _on_remove,
     "os.rmdir": _on_remove,
     "shutil.rmtree": _on_remove,
+    "_winapi.CopyFile2": _on_copy,  # `shutil.copy2` on Windows
+    "_winapi.CreateProcess": lambda listener, *_: listener.on_spawn([]),
+    "os.spawn": lambda listener, mode, path, words, environment: _on_command(listener, words),
     "os.chdir": lambda listener, _: listener.on_chdir(),
     "os.system": _on_command,
     "os.fork": lambda listener: listener.on_spawn([]),

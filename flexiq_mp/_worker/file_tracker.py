@@ -28,6 +28,8 @@ from flexiq_mp._model.file_stamps import (
     Stamp,
     Write,
     encode_entries,
+    is_within,
+    parents,
     stamp_of,
 )
 from flexiq_mp._model.payloads import Block
@@ -240,7 +242,7 @@ class FileTracker:
                 uses.wrote = True
             elif not file_events.origin_of(path):
                 # A library's cache is no work of the item, but must not change a listing.
-                if not os.path.isdir(path) and path not in self.mapped:
+                if not os.path.isdir(path) and path not in map(self._scope.absolute, self.mapped):
                     self._record([Write(spelled, OUTPUT, noted_at=time.time_ns())])
             else:
                 is_log = appends and (
@@ -324,7 +326,7 @@ class FileTracker:
             if (is_sure or stamp != MISSING) and self._scope.counts(path):
                 if stamp == FOLDER:
                     stamp = self._folder_stamp(path, TREE)
-                    if not any(f"{each}/".startswith(f"{path}/") for each in uses.opened):
+                    if not any(is_within(each, path) for each in uses.opened):
                         now = time.time_ns()
                         self._record([Write(spelled, UNREAD_FOLDER, self._session, noted_at=now)])
                 note += spelled, *stamp
@@ -357,7 +359,8 @@ class FileTracker:
         for folder, old in (uses.folders or {}).items():
             new = self._read_folder(folder, TREE)
             for name in {name for name, _ in old.items() ^ new.items()}:
-                path, before = os.path.join(folder, name), old.get(name, MISSING)
+                path = self._scope.absolute(os.path.join(folder, name))
+                before = old.get(name, MISSING)
                 kind = OUTPUT if before == MISSING else EDIT
                 uses.writes.setdefault(path, (path, kind, before, False))
         done: list[Write | str] = []
@@ -386,7 +389,8 @@ class FileTracker:
 
     def _note_mapped(self) -> None:
         """A writable memmap is a shared file, until a new time shows that tasks write to it."""
-        for path, modified_ns in list(self.mapped.items()):
+        for spelled, modified_ns in list(self.mapped.items()):
+            path = self._scope.absolute(spelled)
             if path in self._known_outputs or not self._scope.counts(path):
                 continue
             if (stamp := stamp_of(path))[1] != modified_ns:
@@ -422,10 +426,7 @@ class FileTracker:
 
 
 def _is_below(path: str, folders: Any) -> bool:
-    while folders and (path := path.rpartition("/")[0]):
-        if path in folders:
-            return True
-    return False
+    return bool(folders) and not folders.keys().isdisjoint(parents(path))
 
 
 def _bounded(known: Any) -> Any:

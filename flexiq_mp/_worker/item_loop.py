@@ -19,6 +19,7 @@ from flexiq_mp._model.payloads import Block, ErrorRecord, FailedAttempt
 from flexiq_mp._pickling.block_writer import compact
 from flexiq_mp._pickling.packed import Packed, is_packed
 from flexiq_mp._pickling.serializer import SCALARS
+from flexiq_mp._platform import HAS_WEAK_MEMORY_ORDER
 from flexiq_mp._worker import call_shapes
 from flexiq_mp._worker.task import LoadedTask
 
@@ -206,7 +207,7 @@ class ItemLoop:
         self, block: Block | None, start: int, stop: int
     ) -> tuple[Sequence[Any], dict[int, BaseException]]:
         words = self._page.words
-        words[progress_page.STARTED_NS], words[progress_page.STEP] = time.monotonic_ns(), -1
+        words[progress_page.STARTED_NS], words[progress_page.STEP] = time.perf_counter_ns(), -1
         words[progress_page.DECODING_SEQ] = self._seq_of(start)
         words[progress_page.PHASE] = progress_page.DECODING
         return self._task.items(self._batch, block, start, stop, self._page)
@@ -261,7 +262,7 @@ class ItemLoop:
         """Yield each strip of the items, with the positions in it to run."""
         page, start = self._page, self._results.next_index
         seq = self._seq_of(start)
-        page.words[progress_page.STARTED_NS] = time.monotonic_ns()
+        page.words[progress_page.STARTED_NS] = time.perf_counter_ns()
         page.publish(seq)
         page.words[progress_page.PHASE] = progress_page.RUNNING
         if page.is_revoked(seq):
@@ -296,12 +297,15 @@ class ItemLoop:
         seed = self._task.seed if self._task.needs_seeding else None
         should_recycle, page = self._should_recycle, self._page
         words, gate, finished = page.words, page.gate, page.finished
-        now, started = time.monotonic_ns, progress_page.STARTED_NS
+        now, started = time.perf_counter_ns, progress_page.STARTED_NS
+        needs_fence = HAS_WEAK_MEMORY_ORDER and self._task.spec.timeout
         for at, item in enumerate(strip):
             if seed:
                 seed(start + at, item)
             # The time goes first, or the pool could time this item from the last one's start.
             words[started] = now()
+            if needs_fence:
+                progress_page.fence()
             if at:
                 finished[0] = at - 1
             else:

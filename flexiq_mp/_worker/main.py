@@ -23,7 +23,7 @@ from flexiq_mp._ipc.messages import BatchReport, JobSpec, Limits, Message, RunBa
 from flexiq_mp._ipc.received_cache import ReceivedCache
 from flexiq_mp._model.payloads import ErrorRecord, Payload
 from flexiq_mp._pickling.serializer import Serializer, run_initializer
-from flexiq_mp._platform import children
+from flexiq_mp._platform import channel, children
 from flexiq_mp._worker import capture, global_streams
 from flexiq_mp._worker.call_shapes import as_initializer
 from flexiq_mp._worker.environment import WorkerEnvironment
@@ -106,12 +106,15 @@ class MessageHandler:
         run, spec, blocks = self._received.resolve(batch)
         batch = batch._replace(blocks=blocks)
         self._environment.modules.note_imports()
+        if not self._environment.resume_directory():
+            self._current_run = None
         if loaded := self._prepare(run, spec, batch):
             self._loop = loop = loop_class(batch)(
                 loaded, batch, self._page, self._send, self._should_recycle
             )
             loop.run()
             capture.flush()
+            self._environment.release_directory()
             loop.report(final=True)
             self._loop, self.retiring = None, loop.retiring
         self._page.words[progress_page.PHASE] = progress_page.IDLE
@@ -137,6 +140,7 @@ class MessageHandler:
             except BaseException as error:
                 fatal = _cannot_load(spec.step, error)
         capture.flush()
+        self._environment.release_directory()
         self._send(BatchReport(batch.start, final=True, fatal=fatal, retiring=self.retiring))
         return None
 
@@ -205,21 +209,20 @@ def _cannot_load(step: str, error: BaseException) -> ErrorRecord:
     return ErrorRecord("WorkerStartError", message, text)
 
 
-def main(
-    socket: int, page_descriptor: int, flush_requests: int, lifeline: int, limits: tuple[Any, ...]
-) -> None:
-    """Serve a pool until it closes the socket. All but `limits` are inherited descriptors."""
+def main(inherited: list[int], lifeline: int, caller: int, limits: tuple[Any, ...]) -> None:
+    """Serve the pool in the process `caller` until it closes the channel. See `spawn.Worker`."""
     _worker.is_this_process, pid = True, os.getpid()
-    for descriptor in (socket, page_descriptor, flush_requests, lifeline):
-        os.set_inheritable(descriptor, False)
+    page_descriptor, flush_requests, *ends = map(children.adopt, inherited)
+    page = progress_page.ProgressPage(page_descriptor)
     os.lseek(page_descriptor, progress_page.DUMP_OFFSET, os.SEEK_SET)
     faulthandler.enable(page_descriptor, all_threads=False)
     capture.install()
     children.watch(lifeline)
-    connection = Connection(socket, blocking=True)
-    # The pool learns of our death from the socket, so a task's child must not keep it open.
+    end = channel.Channel(*ends)
+    end.set_peer(caller)
+    connection = Connection(end)
+    # The pool learns of our death from the channel, so a task's child must not keep it open.
     _platform.at_fork(after_in_child=connection.close)
-    page = progress_page.ProgressPage(page_descriptor)
     handler = MessageHandler(Limits(*limits), page, connection.send)
     # Not a `threading.Thread`, or a task that waits for all other threads would wait for ever.
     _thread.start_new_thread(_answer_flush_requests, (flush_requests, handler))
@@ -232,7 +235,7 @@ def main(
         if os.getpid() != pid:
             raise  # A task's forked child ends as it would have without us.
         _die()
-    connection.detach()
+    end.detach()
 
 
 def _serve(connection: Connection, handler: MessageHandler) -> None:

@@ -12,6 +12,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
 
 from flexiq_mp._pickling.origins import user_file
+from flexiq_mp._platform import change_time_ns
 from flexiq_mp._world.parts import ModuleSource
 
 _FILE_CLOCK_SLACK_NS = 20_000_000
@@ -25,7 +26,7 @@ def _stamp(path: str) -> _Stamp:
         status = os.stat(path)
     except OSError:
         return None
-    return status.st_ctime_ns, status.st_size, status.st_ino
+    return change_time_ns(path, status), status.st_size, status.st_ino
 
 
 def _holds(path: str, text: bytes) -> bool:

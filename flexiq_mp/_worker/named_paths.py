@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import gc
 import os
-import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
+
+from flexiq_mp._platform import PATH_FILLERS, USES_LINUX_CALLS
 
 _PLAIN = frozenset({int, float, complex, bool, str, bytes, type(None)})
 _NO_MEMBERS = _PLAIN | {FunctionType, ModuleType, type}  # Their globals are not the item's.
@@ -25,7 +26,7 @@ def paths_in(arguments: Iterable[Any]) -> Named:
     named: Named = {}
     for value in arguments:
         if isinstance(value, str):
-            if len(value) < _MAX_PATH_LENGTH and value.strip("./"):
+            if len(value) < _MAX_PATH_LENGTH and value.strip(PATH_FILLERS):
                 named.setdefault(str.__str__(value), False)
         elif _is_path_type(kind := type(value)):
             _add(named, value)
@@ -64,7 +65,7 @@ def may_name_paths(items: Sequence[Any], *, are_arguments: bool) -> bool:
 
 def _may_exist(strings: Sequence[str]) -> bool:
     # Elsewhere a name may match in another case.
-    if len(strings) < _MIN_STRINGS_TO_LIST or sys.platform != "linux":
+    if len(strings) < _MIN_STRINGS_TO_LIST or not USES_LINUX_CALLS:
         return True
     try:
         if os.stat(".").st_size > _MAX_DIRECTORY_SIZE:

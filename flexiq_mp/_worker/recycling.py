@@ -26,7 +26,7 @@ class RecyclePolicy:
         self._tasks += 1
         if self._tasks == self._limits.max_tasks:
             return True
-        if self._limits.max_memory is None or time.monotonic() < self._next_check:
+        if self._limits.max_memory is None or time.perf_counter() < self._next_check:
             return False
-        self._next_check = time.monotonic() + _MEMORY_CHECK_SECONDS
+        self._next_check = time.perf_counter() + _MEMORY_CHECK_SECONDS
         return self._process.memory_info().rss > self._limits.max_memory

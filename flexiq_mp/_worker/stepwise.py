@@ -39,7 +39,7 @@ def stepwise_unpickler(
                 unpickler.stack[-1:] = [LoadFailure(cause)]  # A step with a lost input is not run.
             words[progress_page.STEP] = count
             if not _loads_code(opcode, unpickler.stack):
-                words[progress_page.STARTED_NS] = time.monotonic_ns()
+                words[progress_page.STARTED_NS] = time.perf_counter_ns()
             TolerantUnpickler.dispatch[opcode[0]](unpickler)
             words[progress_page.STARTED_NS] = words[progress_page.STEP] = 0
 

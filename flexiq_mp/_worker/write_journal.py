@@ -8,6 +8,7 @@ import os
 from collections.abc import Sequence
 
 from flexiq_mp._model.file_stamps import Write
+from flexiq_mp._platform import open_private
 
 
 class WriteJournal:
@@ -44,5 +45,5 @@ class WriteJournal:
             for each in (os.path.dirname(folder), folder):
                 with contextlib.suppress(FileExistsError):
                     os.mkdir(each, 0o700)
-            self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            self._descriptor = open_private(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         return self._descriptor

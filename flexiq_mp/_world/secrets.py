@@ -13,7 +13,11 @@ from flexiq_mp._world.settings import current_environment
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH|.PWD", re.IGNORECASE)
 _MIN_SECRET_LENGTH, _MIN_NAMED_SECRET_LENGTH = 12, 8
 # These describe the machine, and turn up in values by chance.
-_PUBLIC_NAME = re.compile(r"(HOSTNAME|LANG|LANGUAGE|LC_\w+|LOGNAME|OLDPWD|TERM|TZ|USER)$")
+_PUBLIC_NAME = re.compile(
+    r"(HOSTNAME|LANG|LANGUAGE|LC_\w+|LOGNAME|OLDPWD|TERM|TZ|USER"
+    r"|COMPUTERNAME|PATHEXT|PROCESSOR_\w+|SESSIONNAME|USERDOMAIN\w*|USERNAME)$"
+)
+_ABSOLUTE_PATH = re.compile(rb"/" if os.sep == "/" else rb"([A-Za-z]:)?[/\\]")
 _DOTENV_LINE = re.compile(
     rb"""^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*(?:"(.*?)"|'(.*?)'|(\S+))""", re.MULTILINE
 )
@@ -52,5 +56,5 @@ def _secrets_in(environment: tuple[tuple[str, str], ...], dotenv: bytes) -> dict
 def _may_be_secret(name: str, value: bytes) -> bool:
     if _SECRET_NAME.search(name):
         return len(value) >= _MIN_NAMED_SECRET_LENGTH
-    is_public = value.startswith(b"/") or _PUBLIC_NAME.match(name)
+    is_public = _ABSOLUTE_PATH.match(value) or _PUBLIC_NAME.match(name)
     return len(value) >= _MIN_SECRET_LENGTH and not is_public

@@ -23,6 +23,7 @@ from flexiq_mp._fingerprint.imports import modules_along
 from flexiq_mp._fingerprint.values import attributes
 from flexiq_mp._pickling.origins import is_user_file, user_file
 from flexiq_mp._pickling.registry import SCRIPT_MODULES
+from flexiq_mp._platform import change_time_ns
 from flexiq_mp._world.parts import ModuleSource
 from flexiq_mp.errors import SerializationError
 
@@ -175,7 +176,8 @@ def _has_changed_since_start(path: str) -> bool:
     import psutil
 
     with contextlib.suppress(OSError):
-        return os.stat(path).st_ctime > psutil.Process().create_time() - _CLOCK_SLACK_SECONDS
+        changed = change_time_ns(path, os.stat(path)) / 1e9
+        return changed > psutil.Process().create_time() - _CLOCK_SLACK_SECONDS
     return True
 
 

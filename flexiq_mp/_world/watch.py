@@ -12,7 +12,7 @@ from typing import Any
 from flexiq_mp._pickling.reconstructors import ReconstructorCall
 from flexiq_mp._pickling.snapshots import SCALARS
 from flexiq_mp._pickling.watch import Watch
-from flexiq_mp._platform.directory import DirectoryWatch
+from flexiq_mp._platform import directory
 from flexiq_mp._world import places, settings
 from flexiq_mp._world.capture import World
 from flexiq_mp._world.parts import Place
@@ -33,7 +33,7 @@ class WorldWatch:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._directory, self._filters = DirectoryWatch(), list(warnings.filters)
+        self._directory, self._filters = directory.DirectoryWatch(), list(warnings.filters)
         self._environment = settings.current_environment()
         self.update()
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import sys
 
 INTERRUPTED = 130
@@ -11,9 +10,11 @@ _GRACE_SECONDS = 0.8
 
 def main() -> None:
     try:
-        signal.signal(signal.SIGTERM, _interrupt)
-        if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # as it is for a background job
-            signal.signal(signal.SIGINT, _interrupt)
+        from flexiq_mp._platform import console
+
+        # Unwind, but not for long: a stalled pipe or a locked store could hold that up for ever.
+        console.interrupt_on_signals(_GRACE_SECONDS, _leave)
+        console.prepare_stdout()
         from flexiq_mp.cli.app import execute
 
         sys.exit(execute())
@@ -23,15 +24,6 @@ def main() -> None:
         _leave()
 
 
-def _interrupt(*_: object) -> None:
-    """Unwind, but not for long: a stalled pipe or a locked store could hold that up for ever."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    signal.signal(signal.SIGALRM, _leave)
-    signal.setitimer(signal.ITIMER_REAL, _GRACE_SECONDS)
-    raise KeyboardInterrupt
-
-
-def _leave(*_: object) -> None:
+def _leave() -> None:
     """Safe at any moment: finished results are in the store, and workers die with this process."""
     os._exit(INTERRUPTED)

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from flexiq_mp import __version__
+from flexiq_mp._platform import is_broken_pipe
 from flexiq_mp.cli import csv, inspect, manage
 from flexiq_mp.cli.messages import DONE, report_error
 from flexiq_mp.errors import FlexiqError
@@ -18,11 +19,12 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except BrokenPipeError:  # The reader has all that it wants, as `head` does.
+        except (FlexiqError, OSError) as error:
+            if not is_broken_pipe(error):
+                return report_error(error)
+            # The reader has all that it wants, as `head` does.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return DONE
-        except (FlexiqError, OSError) as error:
-            return report_error(error)
 
 
 @click.group(
@@ -45,7 +47,11 @@ def commands() -> None:
 def execute() -> int:
     """Run the command that the arguments name, and give its exit code."""
     try:
-        return commands.main(prog_name="flexiq-mp", standalone_mode=False) or DONE
+        # click would expand patterns in every argument on Windows, even in a run's id.
+        code = commands.main(
+            prog_name="flexiq-mp", standalone_mode=False, windows_expand_args=False
+        )
+        return code or DONE
     except click.ClickException as error:
         error.show()
         return error.exit_code

@@ -22,6 +22,15 @@ def _output_path(path: str) -> str:
     return "-" if path == "/dev/stdout" else path
 
 
+def _expand(pattern: str) -> list[str]:
+    """List the files that match a pattern with * or ?, which Windows' shells leave to us."""
+    import glob
+
+    if os.path.exists(pattern):
+        return [pattern]
+    return sorted(glob.glob(pattern.replace("[", "[[]"))) or [pattern]
+
+
 @click.command()
 @click.argument("function", metavar="FILE.py:FUNC|MODULE:FUNC")
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
@@ -93,6 +102,7 @@ def csv(
         raise OptionError("give --header or --no-header, not both")
     if options["header"] is None:
         options["header"] = not no_header
+    inputs = tuple(path for pattern in inputs for path in _expand(pattern))
     script = function.rpartition(":")[0]
     for path in filter(os.path.isfile, (output, options["rejects"] or output)):
         if os.path.isfile(script) and os.path.samefile(script, path):
@@ -103,7 +113,7 @@ def csv(
         data.install()
         if data.buffer.isatty() and options["progress"] is None:
             options["progress"] = False  # A bar would tear the rows.
-    is_folder = output != "-" and (os.path.isdir(output) or output.endswith(os.sep))
+    is_folder = output != "-" and (os.path.isdir(output) or output.endswith(("/", os.sep)))
     with open_executor(store, options) as executor:
         if len(inputs) == 1 and not is_folder:
             return csv_jobs.run_one(executor, fn, inputs[0], output, options)

@@ -34,7 +34,7 @@ def load_function(reference: str) -> Callable[..., Any]:
 
 
 def _load(home: str) -> ModuleType:
-    is_file = home.endswith(".py") or os.sep in home
+    is_file = home.endswith(".py") or bool(os.path.dirname(home))
     if is_file and not os.path.isfile(home):
         raise OptionError(f"there is no file {home}")
     sys.argv = [home]  # Ours would confuse a script that reads them, here or in a worker.

@@ -6,6 +6,8 @@ import os
 import sys
 from typing import Any, BinaryIO
 
+from flexiq_mp._platform import console
+
 
 class DataStdout:
     """Stands in for `sys.stdout`. Only its `buffer` and descriptor lead to the real one."""
@@ -15,6 +17,7 @@ class DataStdout:
         sys.stdout.flush()
         self.buffer: BinaryIO = open(os.dup(1), "wb")  # noqa: SIM115
         os.dup2(2, 1)
+        console.prepare_stdout()
 
     def install(self) -> None:
         """Only after the user's module has loaded, which may keep or wrap what it finds."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 from collections.abc import Iterable, Sequence
@@ -106,11 +107,10 @@ def _distinct(names: Sequence[str], taken: set[str]) -> list[str]:
 
 
 def _identity(path: str) -> object:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return os.path.realpath(path)
-    return status.st_dev, status.st_ino
+    with contextlib.suppress(OSError):
+        if (status := os.stat(path)).st_ino:  # Some network drives number no files.
+            return status.st_dev, status.st_ino
+    return os.path.normcase(os.path.realpath(path))
 
 
 def _refuse_overwriting(inputs: Sequence[str], outputs: Sequence[str]) -> None:

@@ -6,8 +6,9 @@ from contextlib import suppress
 from flexiq_mp._formats.csv.detect import column_names
 from flexiq_mp._formats.csv.formatting import format_header, format_line
 from flexiq_mp._formats.csv.rows import Layout, row_reader
-from flexiq_mp._formats.files.output import Target, is_stream
+from flexiq_mp._formats.files.output import FileInUseError, Target, is_stream
 from flexiq_mp._formats.files.suffixes import delimiter_for, split_name
+from flexiq_mp._platform import is_in_use, retry_while_in_use
 from flexiq_mp.errors import CsvError
 
 
@@ -25,8 +26,13 @@ def remove_stale(path: str) -> None:
         return
     try:
         with suppress(FileNotFoundError):
-            os.unlink(path)
+            retry_while_in_use(os.unlink, path)
     except OSError as error:
+        if is_in_use(error):
+            raise FileInUseError(
+                f"Cannot remove the earlier rejects {path}: it is open in another program, such as"
+                " Excel, or protected. This run rejected no row."
+            ) from None
         raise CsvError(f"Cannot remove the earlier rejects {path}: {error.strerror}.") from None
 
 

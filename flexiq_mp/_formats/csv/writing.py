@@ -22,7 +22,7 @@ from flexiq_mp._formats.csv.outputs import (
 )
 from flexiq_mp._formats.csv.reading import CsvReader
 from flexiq_mp._formats.csv.rejects import RejectsWriter, default_rejects_path, remove_stale
-from flexiq_mp._formats.files.output import Target, is_source, is_stream
+from flexiq_mp._formats.files.output import FileInUseError, Target, is_source, is_stream
 from flexiq_mp._formats.files.suffixes import delimiter_for, other_format_of
 from flexiq_mp._model.html import ShownAsHtml
 from flexiq_mp._model.options import StrPath, checked_path
@@ -167,6 +167,15 @@ class CsvWriter:
 
     def commit(self) -> CsvReport:
         """Put the files in place. The target comes last, so its presence means a whole run."""
+        try:
+            self._commit_rejects()
+        except FileInUseError:
+            self._target.commit()  # The run is whole, and its work must not be lost.
+            raise
+        self._target.commit()
+        return self.report
+
+    def _commit_rejects(self) -> None:
         if self._rejects and self._counts["rejected"]:
             if self.numbers_rejects:
                 self.rejects_path = self._rejects.commit_under_free_name()
@@ -174,8 +183,6 @@ class CsvWriter:
                 self._rejects.commit()
         elif self._stale and self.rejects_path != "-":
             remove_stale(self._stale)
-        self._target.commit()
-        return self.report
 
     def close(self) -> None:
         self._target.close()
@@ -218,7 +225,7 @@ def _refuse_bad_paths(target: str, rejects: str | None, reader: CsvReader) -> No
 
 
 def _is_same_place(first: str, second: str) -> bool:
-    return os.path.realpath(first) == os.path.realpath(second)
+    return os.path.normcase(os.path.realpath(first)) == os.path.normcase(os.path.realpath(second))
 
 
 @lru_cache(maxsize=1024)

@@ -2,7 +2,6 @@
 
 import io
 import os
-import select
 import stat
 import sys
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from typing import Any
 
 from flexiq_mp._formats.files.compression import damage_errors, open_compressed
 from flexiq_mp._formats.files.suffixes import compression_of
-from flexiq_mp._platform import bytes_in_pipe
+from flexiq_mp._platform import bytes_in_pipe, is_readable
 from flexiq_mp.errors import CsvError
 
 # Zip (.xlsx, .ods) and OLE (.xls). The name proves nothing: many exports named .xls are text.
@@ -77,11 +76,7 @@ class InputFile:
 
     def is_ready(self, within: float = 0) -> bool:
         """Whether more text, or the end, is there or arrives within so many seconds."""
-        if self._is_file:
-            return True
-        poll = select.poll()
-        poll.register(self._bytes, select.POLLIN)
-        return bool(poll.poll(within * 1000))
+        return self._is_file or is_readable(self._bytes.fileno(), within)
 
     def fraction_read(self) -> float | None:
         if not self._is_file:
@@ -106,8 +101,8 @@ class InputFile:
                 f"{self.name} is not {self._encoding} text ({getattr(error, 'reason', error)}). "
                 'Give its encoding with encoding= (--encoding), such as "cp1252" or "utf-16".'
             ) from None
-        except IsADirectoryError:
-            raise CsvError(f"{self.name} is a folder, not a CSV file.") from None
         except damage_errors(self._compression) as error:
+            if os.path.isdir(self.name):
+                raise CsvError(f"{self.name} is a folder, not a CSV file.") from None
             reason = getattr(error, "strerror", None) or error
             raise CsvError(f"Cannot read {self.name}: {reason}.") from None

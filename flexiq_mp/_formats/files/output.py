@@ -1,5 +1,6 @@
 """Writes output to a stream, or to a file that appears whole or not at all."""
 
+import errno
 import itertools
 import os
 import secrets
@@ -10,13 +11,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
+from flexiq_mp import _platform
 from flexiq_mp._formats.files.compression import open_compressed
 from flexiq_mp._formats.files.suffixes import compression_of, numbered
-from flexiq_mp._platform import link_file, nameless_file, start_write_back, sync_file
 from flexiq_mp.errors import CsvError
 
 COMPRESSION_BLOCK_SIZE = 256 * 1024
 WRITE_BACK_SIZE = 4 * 1024 * 1024
+
+
+class FileInUseError(CsvError):
+    """The error for a file that Windows keeps from being replaced or removed."""
 
 
 def is_stream(path: str) -> bool:
@@ -32,7 +37,8 @@ def is_source(path: str, source: os.stat_result) -> bool:
         status = os.fstat(sys.stdout.fileno()) if path == "-" else os.stat(path)
     except OSError:
         return False
-    return stat.S_ISREG(status.st_mode) and os.path.samestat(status, source)
+    # Some network drives number no files.
+    return stat.S_ISREG(status.st_mode) and status.st_ino > 0 and os.path.samestat(status, source)
 
 
 class Target:
@@ -42,7 +48,7 @@ class Target:
         self._path = path
         self._name = "standard output" if path == "-" else path
         # A link stays a link, and a later change of working directory does not move the target.
-        self._place = None if is_stream(path) else os.path.realpath(path)
+        self._place = None if is_stream(path) else _platform.long_path(os.path.realpath(path))
         with self._as_csv_errors():
             self._file = self._open()
         self._sent = 0  # so far toward the disk, which shortens the sync at the end
@@ -64,7 +70,7 @@ class Target:
             if self._place is None:
                 self._file.flush()
             elif (unsynced := self._file.tell() - self._sent) > WRITE_BACK_SIZE:
-                start_write_back(self._file.fileno(), self._sent, unsynced)
+                _platform.start_write_back(self._file.fileno(), self._sent, unsynced)
                 self._sent += unsynced
 
     def commit(self) -> None:
@@ -79,12 +85,8 @@ class Target:
     def commit_under_free_name(self) -> str:
         """Commit without replacing a file, by adding a number to the name. Gives the path."""
         assert self._place
-        others = (numbered(self._place, number) for number in itertools.count(2))
         with self._as_csv_errors():
-            for place in itertools.chain([self._place], others):
-                with suppress(FileExistsError), open(place, "xb"):
-                    break
-        self._place = place
+            self._place = place = _reserve_name(self._place)
         self.commit()
         return place
 
@@ -106,51 +108,70 @@ class Target:
         if self._place is None:
             return open(self._path, "wb")
         folder = os.path.dirname(self._place)
-        if os.path.isdir(self._place) or self._path.endswith(os.sep):
+        if os.path.isdir(self._place) or not os.path.basename(self._path):
             raise CsvError(f"Cannot write {self._name}: it names a folder, not a file.")
         if not os.path.isdir(folder):
             raise CsvError(f"Cannot write {self._name}: there is no folder {folder}.")
         if os.path.exists(self._place) and not os.access(self._place, os.W_OK):
             raise CsvError(f"Cannot write {self._name}: it is read-only.")
-        return open(nameless_file(folder, 0o666), "w+b")
+        return open(_platform.nameless_file(folder, 0o666), "w+b")
 
     @contextmanager
     def _as_csv_errors(self) -> Iterator[None]:
         try:
             yield
-        except BrokenPipeError:
-            raise
         except OSError as error:
+            if self._place is None and _platform.is_broken_pipe(error):
+                raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from None
             raise CsvError(f"Cannot write {self._name}: {error.strerror or error}.") from None
 
 
 def _publish(file: IO[bytes], path: str) -> None:
-    """Give a nameless file its name in one step."""
-    _keep_access(file, path)
-    sync_file(file.fileno())
-    if link_file(file.fileno(), path):
+    """Give a nameless file its name in one step, and close it."""
+    _platform.copy_access(file.fileno(), path)
+    _platform.sync_file(file.fileno())
+    if _platform.name_file(file.fileno(), path):
+        file.close()
         return
     # Only a rename replaces a file, and that takes a name, if only for an instant.
     temporary = os.path.join(os.path.dirname(path), f".flexiq-mp-{secrets.token_hex(8)}")
     try:
-        if not link_file(file.fileno(), temporary):
+        if not _platform.name_file(file.fileno(), temporary):
             with open(temporary, "xb") as copy:
-                _keep_access(copy, path)
+                _platform.copy_access(copy.fileno(), path)
                 file.seek(0)
                 shutil.copyfileobj(file, copy)
                 copy.flush()
-                sync_file(copy.fileno())
-        os.replace(temporary, path)
+                _platform.sync_file(copy.fileno())
+        file.close()
+        _replace(temporary, path)
     finally:
         with suppress(FileNotFoundError):
-            os.unlink(temporary)
+            _platform.retry_while_in_use(os.unlink, temporary)
 
 
-def _keep_access(file: IO[bytes], replaced: str) -> None:
-    """Give `file` the owner and permissions of the file that it replaces."""
-    with suppress(FileNotFoundError):
-        old = os.stat(replaced)
-        for owner in (-1, old.st_uid):
-            with suppress(OSError):  # Only root may give a file away.
-                os.fchown(file.fileno(), owner, old.st_gid)
-        os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
+def _replace(finished: str, path: str) -> None:
+    """Move a file to `path`. If another program holds that, keep it under a name beside it."""
+    try:
+        _platform.retry_while_in_use(os.replace, finished, path)
+    except OSError as error:
+        if not _platform.is_in_use(error):
+            raise
+        kept = _reserve_name(path)
+        _platform.retry_while_in_use(os.replace, finished, kept)
+        raise FileInUseError(
+            f"Cannot replace {path}: it is open in another program, such as Excel, or protected."
+            f" The finished output is in {kept}."
+        ) from None
+
+
+def _reserve_name(path: str) -> str:
+    """Create an empty file at `path`, or with a number added if that exists. Return its path."""
+    numbers = itertools.count(2)
+    free = path
+    while True:
+        with suppress(FileExistsError):
+            if not os.path.lexists(free):  # Windows gives another error for a folder.
+                open(free, "xb").close()
+                return free
+        free = numbered(path, next(numbers))

@@ -1,4 +1,7 @@
-"""The POSIX calls for CPUs, files and memory mappings."""
+"""The calls of Linux and macOS for CPUs, files and memory mappings.
+
+With `FLEXIQ_MP_NO_LINUX_CALLS=1` in its environment, Linux takes the path that macOS takes.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +10,28 @@ import functools
 import math
 import mmap
 import os
+import stat
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
+assert sys.platform != "win32"
+
+USES_LINUX_CALLS = sys.platform == "linux" and not os.environ.get("FLEXIQ_MP_NO_LINUX_CALLS")
+PINS_OPEN_FILES = False  # whether an open file, or a working directory, cannot be deleted
+# Whether another CPU may see two writes in the other order.
+HAS_WEAK_MEMORY_ORDER = not USES_LINUX_CALLS or os.uname().machine != "x86_64"
+FILE_CLOCK_LAG_NS = 10_000_000  # how far a file's time may be behind `time.time_ns`
+PATH_FILLERS = "./"  # A string of only these names no file of its own.
+SYSTEM_FOLDERS = (
+    *("/proc/", "/sys/", "/dev/"),
+    *("/usr/share/zoneinfo/", "/usr/share/fonts/", "/etc/mime.types/", "/System/Library/"),
+)
+LIBRARY_FOLDERS = (os.path.join(os.path.dirname(os.__file__), ""),)  # Python's own
+
+_MAX_WRITE_SIZE = 1 << 30  # macOS refuses 2 GiB, where Linux shortens the write.
+_AT_FDCWD = -2  # macOS's
 _NETWORK_FILE_SYSTEMS = {
     *("nfs", "nfs4", "cifs", "smbfs", "smb3", "afpfs", "webdav", "davfs", "ncpfs", "coda"),
     *("afs", "auristorfs", "lustre", "gpfs", "mmfs", "beegfs", "fhgfs", "ceph", "glusterfs"),
@@ -24,7 +45,7 @@ _LOCAL_FUSE_FILE_SYSTEMS = {"fuseblk", "fuse.fuse-overlayfs", "fuse.ntfs-3g", "f
 
 def usable_cpus() -> int:
     """Count the CPUs that this process may use, given its affinity and its cgroups' quotas."""
-    if sys.platform != "linux":
+    if sys.platform != "linux" or not USES_LINUX_CALLS:
         return os.cpu_count() or 1
     return min([len(os.sched_getaffinity(0)), *cgroup_quotas()])
 
@@ -50,6 +71,11 @@ def cgroup_quotas(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cg
     ]
 
 
+def reload_time_zone() -> None:
+    """Take up the time zone of `os.environ`."""
+    time.tzset()
+
+
 def _read_words(path: str) -> list[str]:
     return _read_text(path).split()
 
@@ -70,10 +96,15 @@ def nameless_file(folder: str | None = None, mode: int = 0o600) -> int:
     # Not `tempfile` first: it tries the folder out with a named file.
     if (descriptor := linkable_file(folder or _temporary_folder(), mode)) is not None:
         return descriptor
-    import tempfile
+    if folder is None:
+        import tempfile
 
-    with tempfile.TemporaryFile(dir=folder) as file:
-        return os.dup(file.fileno())
+        with tempfile.TemporaryFile() as file:
+            return os.dup(file.fileno())
+    path = os.path.join(folder, f".flexiq-mp-{os.urandom(8).hex()}")
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)  # which a clone keeps
+    os.unlink(path)
+    return descriptor
 
 
 def linkable_file(folder: str, mode: int = 0o600) -> int | None:
@@ -81,7 +112,7 @@ def linkable_file(folder: str, mode: int = 0o600) -> int | None:
 
     Return None if the system or the file system cannot do that.
     """
-    if sys.platform == "linux":
+    if USES_LINUX_CALLS:
         flag = getattr(os, "O_TMPFILE", 0o20000000 | os.O_DIRECTORY)  # conda's builds lack it
         with contextlib.suppress(OSError):
             return os.open(folder, flag | os.O_RDWR, mode)
@@ -96,6 +127,33 @@ def link_file(descriptor: int, path: str) -> bool:
     except OSError:
         return False
     return True
+
+
+def name_file(descriptor: int, path: str) -> bool:
+    """Try to put a finished file from `nameless_file` at a new path, without copying its bytes."""
+    if sys.platform == "darwin":  # It cannot link an open file, but APFS can clone one.
+        return not _libc().fclonefileat(descriptor, _AT_FDCWD, os.fsencode(path), 0)
+    return link_file(descriptor, path)
+
+
+def copy_access(descriptor: int, model: str) -> None:
+    """Give an open file the owner and permissions of the file at `model`, if there is one."""
+    with contextlib.suppress(FileNotFoundError):
+        old = os.stat(model)
+        for owner in (-1, old.st_uid):
+            with contextlib.suppress(OSError):  # Only root may give a file away.
+                os.fchown(descriptor, owner, old.st_gid)
+        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+
+
+def is_in_use(error: OSError) -> bool:
+    """Return False, as no program can keep a file from being replaced or removed."""
+    return False
+
+
+def retry_while_in_use(change: Callable[..., object], *paths: str) -> None:
+    """Call `change(*paths)`, which needs no second try here."""
+    change(*paths)
 
 
 def temporary_room() -> int:
@@ -114,7 +172,8 @@ def _temporary_folder() -> str:
 
 def nameless_memory(size: int) -> int:
     """Return a descriptor of `size` zero bytes that another process can map."""
-    descriptor = os.memfd_create("flexiq-mp") if hasattr(os, "memfd_create") else nameless_file()
+    create = getattr(os, "memfd_create", None)
+    descriptor: int = create("flexiq-mp") if create and USES_LINUX_CALLS else nameless_file()
     os.write(descriptor, bytes(size))  # Touching a hole on a full disk would be a SIGBUS.
     return descriptor
 
@@ -122,11 +181,6 @@ def nameless_memory(size: int) -> int:
 def map_shared(descriptor: int, size: int) -> memoryview:
     """Map a file so that every process that maps it sees the others' writes."""
     return memoryview(mmap.mmap(descriptor, size))
-
-
-def map_scratch(size: int) -> memoryview:
-    """Make a buffer whose pages take no memory until they are written."""
-    return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
 
 
 def map_private(descriptor: int, offset: int, size: int) -> tuple[Any, Callable[[], object]]:
@@ -155,6 +209,26 @@ def _libc() -> Any:
     return libc
 
 
+def mapped_path(address: int, opened_as: str) -> str:
+    """Return the present path of the file that an `mmap` object maps there, or "" if it has none.
+
+    Linux knows it even after a rename.
+    """
+    if USES_LINUX_CALLS:
+        with contextlib.suppress(FileNotFoundError), open("/proc/self/maps", "rb") as mappings:
+            for line in mappings:
+                low, high = line.partition(b" ")[0].split(b"-")
+                if int(low, 16) <= address < int(high, 16):
+                    return os.fsdecode(line.rstrip(b"\n").split(maxsplit=5)[-1])
+    # An `mmap` object keeps its file open, so a file that we do not have open is another one.
+    status = os.stat(opened_as)
+    for name in os.listdir("/dev/fd"):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(int(name)), status):
+                return opened_as
+    return ""
+
+
 def descriptor_limit() -> int:
     """Return how many files this process may have open."""
     return os.sysconf("SC_OPEN_MAX")
@@ -169,7 +243,7 @@ def allow_descriptors(count: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
 
 
-def open_private(path: str, flags: int) -> int:
+def open_private(path: str | os.PathLike[str], flags: int) -> int:
     """Open a file without following a symbolic link. If it is new, only its owner can read it."""
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
@@ -183,7 +257,7 @@ def write_at(descriptor: int, data: bytes | bytearray | memoryview, offset: int)
     """Write all of `data` without moving the file's position, and return where it ends."""
     rest = memoryview(data)
     while rest:
-        written = os.pwrite(descriptor, rest, offset)
+        written = os.pwrite(descriptor, rest[:_MAX_WRITE_SIZE], offset)
         offset += written
         rest = rest[written:]
     return offset
@@ -197,8 +271,30 @@ def bytes_in_pipe(descriptor: int) -> int:
     return int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
+def is_readable(descriptor: int, within: float) -> bool:
+    """Tell whether a pipe or a terminal has data, or has ended, within so many seconds."""
+    import select
+
+    if not USES_LINUX_CALLS and os.isatty(descriptor):  # macOS cannot poll a terminal.
+        return bool(select.select([descriptor], [], [], within)[0])
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(within * 1000))
+
+
+def is_broken_pipe(error: BaseException) -> bool:
+    """Tell whether a write failed because the pipe's reader has gone."""
+    return isinstance(error, BrokenPipeError)
+
+
 def sync_file(descriptor: int) -> None:
     """Wait until what was written to the file is on disk."""
+    if sys.platform == "darwin":  # Its `fsync` leaves the data in the drive's cache.
+        import fcntl
+
+        with contextlib.suppress(OSError):  # Not every file system can.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
     os.fsync(descriptor)
 
 
@@ -213,8 +309,36 @@ def sync_path(path: str) -> None:
 
 def start_write_back(descriptor: int, offset: int, size: int) -> None:
     """Have the system start to write these bytes of a file to disk, without waiting for that."""
-    if sys.platform == "linux":
+    if sys.platform == "linux" and USES_LINUX_CALLS:
         os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
+
+
+def change_time_ns(path: str, status: os.stat_result) -> int:
+    """Return when a file last changed, which unlike its `st_mtime` no program can set."""
+    return status.st_ctime_ns
+
+
+def absolute_path(prefix: str, path: str) -> str:
+    """Return the one spelling of a path, which may be relative to the folder `prefix`."""
+    if not path.startswith("/"):
+        path = prefix + path
+    if "/." in path or "//" in path or path[-1] == "/":
+        # After a link, ".." is not the folder that the text suggests.
+        head, up, tail = path.rpartition("/../")
+        return os.path.normpath(f"{os.path.realpath(head + up)}/{tail}" if up else path)
+    return path
+
+
+def long_path(path: str) -> str:
+    """Return the path, which needs no other spelling however long it is."""
+    return path
+
+
+def split_command(line: str) -> list[str]:
+    """Split a command line into words as a shell would, or raise `ValueError`."""
+    import shlex
+
+    return shlex.split(line)
 
 
 def is_on_network(path: str) -> bool:

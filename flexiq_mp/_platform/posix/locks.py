@@ -15,6 +15,10 @@ import sys
 from collections.abc import Callable
 from typing import TypeVar
 
+assert sys.platform != "win32"
+
+from flexiq_mp._platform.posix import USES_LINUX_CALLS
+
 T = TypeVar("T")
 
 SHARED, EXCLUSIVE, UNLOCKED = fcntl.F_RDLCK, fcntl.F_WRLCK, fcntl.F_UNLCK
@@ -32,13 +36,14 @@ def _request(kind: int, start: int, length: int = 1) -> bytes:
 
 
 def _probe_for_ofd_locks() -> bool:
-    if sys.platform == "linux":
+    if USES_LINUX_CALLS:
         with contextlib.suppress(OSError), open(os.devnull, "rb") as file:
             return bool(fcntl.fcntl(file, _OFD_GETLK, _request(SHARED, 0)))
     return False
 
 
 HAS_OFD_LOCKS = _probe_for_ofd_locks()
+SQLITE_CAN_LOSE_LOCKS = True  # It takes classic locks.
 
 
 def set_lock(descriptor: int, kind: int, start: int, length: int = 1) -> bool:

@@ -3,6 +3,9 @@
 When the lifeline closes (see `spawn`), the kernel kills only the worker's own process group. So
 before a task first starts a process, the worker starts a *watchdog*: a small shell that waits on
 the lifeline, and then kills the other groups of the worker's session.
+
+On macOS the kernel kills nothing, so the watchdog starts at once and kills the worker too. A thread
+of the worker could not, while native code holds the GIL.
 """
 
 from __future__ import annotations
@@ -19,6 +22,10 @@ from typing import Any
 
 from flexiq_mp._platform.hooks import at_fork
 
+assert sys.platform != "win32"
+
+from flexiq_mp._platform.posix import USES_LINUX_CALLS
+
 # $1 is the session, and $$ the shell's own group. In a process's `stat`, $3 is the group and $4
 # the session. The loop is left as an orphan, so that no task waits for it.
 _WATCHDOG = """
@@ -32,6 +39,22 @@ cd /; exec 3<&0; session=$1
     done; done
 } &
 """
+# Without `/proc` a shell cannot tell a process's session, so in the end it asks Python, at $2.
+_PORTABLE_WATCHDOG = """
+cd /; exec 3<&0
+{
+    read -r _ <&3
+    kill -9 "-$1"
+    for pass in 1 2; do "$2" -I -S -c '
+import contextlib, os, sys
+session, *pids = map(int, sys.argv[1:])
+for pid in filter(None, pids):
+    with contextlib.suppress(OSError):
+        if os.getsid(pid) == session and os.getpgid(pid) != os.getpgrp():
+            os.killpg(os.getpgid(pid), 9)
+' "$1" $(command -p ps -A -o pid=); done
+} &
+"""
 # The functions that start a process without `os.fork`, and the modules that export each.
 _STARTERS = {
     "system": ("posix", "os"),
@@ -39,6 +62,12 @@ _STARTERS = {
     "posix_spawnp": ("posix", "os"),
     "fork_exec": ("_posixsubprocess",),
 }
+
+
+def adopt(inherited: int) -> int:
+    """Return a descriptor that the pool passed, and keep it from our children."""
+    os.set_inheritable(inherited, False)
+    return inherited
 
 
 def kill_own_group() -> None:
@@ -52,7 +81,9 @@ def watch(lifeline: int) -> None:
     This wraps the functions that start processes, because an audit hook would slow every `id()`
     down.
     """
-    if sys.platform != "linux":
+    adopt(lifeline)
+    if not USES_LINUX_CALLS:
+        _start_watchdog(posix.posix_spawn, lifeline)
         return
     unstarted = [partial(_start_watchdog, posix.posix_spawn, lifeline)]
 
@@ -82,5 +113,6 @@ def _start_watchdog(spawn: Callable[..., int], lifeline: int) -> None:
         (os.POSIX_SPAWN_DUP2, lifeline, 0),
         *((os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)),
     ]
-    command = ["sh", "-c", _WATCHDOG, "flexiq-mp-watchdog", str(os.getsid(0))]
+    script = _WATCHDOG if USES_LINUX_CALLS else _PORTABLE_WATCHDOG
+    command = ["sh", "-c", script, "flexiq-mp-watchdog", str(os.getsid(0)), sys.executable]
     os.waitpid(spawn("/bin/sh", command, {}, file_actions=streams, setpgroup=0), 0)

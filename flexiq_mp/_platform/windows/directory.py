@@ -1,20 +1,26 @@
 """Watches the working directory, for a caller that asks thousands of times a second."""
 
+import sys
+
+assert sys.platform == "win32"
+
 import ctypes
 
-_MAX_PATH = 4096
+_MAX_PATH = 32_768
 # `os.getcwd` lets go of the GIL, and to win it back costs as much as a small future does.
-_getcwd = ctypes.PyDLL(None).getcwd
-_getcwd.restype = ctypes.c_char_p
+_getcwd = ctypes.PyDLL("kernel32").GetCurrentDirectoryW
 
 
 class DirectoryWatch:
     """Tells whether the working directory is still the same. One thread at a time may use it."""
 
     def __init__(self) -> None:
-        self._buffer = ctypes.create_string_buffer(_MAX_PATH)
-        self._size = ctypes.c_size_t(_MAX_PATH)
-        self._path = _getcwd(self._buffer, self._size)  # None if it has been deleted
+        self._buffer = ctypes.create_unicode_buffer(_MAX_PATH)
+        self._path = self._read()
 
     def has_changed(self) -> bool:
-        return bool(_getcwd(self._buffer, self._size) != self._path)
+        return self._read() != self._path
+
+    def _read(self) -> str:
+        _getcwd(_MAX_PATH, self._buffer)
+        return self._buffer.value
