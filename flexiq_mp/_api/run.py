@@ -31,7 +31,7 @@ from flexiq_mp._model.payloads import DeadLetter
 from flexiq_mp._model.records import NodeKind, NodeRecord, RunRecord
 from flexiq_mp._model.status import Failure, NodeState, RunState, RunStatus, split_child_name
 from flexiq_mp._pickling.reading import safe_text
-from flexiq_mp._pickling.results import FailureMaker, finder, gather
+from flexiq_mp._pickling.results import FailureMaker, finder, gather, gather_values
 from flexiq_mp._runs.manager import ENDS, RunManager, poll_pauses, stored_serializer
 from flexiq_mp._store import blocks, finished, queries, status_queries
 from flexiq_mp._world.capture import CallerSerializer
@@ -150,12 +150,14 @@ class Run:
         if self._source and self._source.is_in_memory:
             self._manager.store_rest(self._key, self._source)
         outcomes = self._store.read(blocks.outcomes, self._node(step), index)
-        values, failures = gather(self._serializer, outcomes)
+        if on_error != "raise":  # It overrides a fan-out's own.
+            outcomes = outcomes._replace(on_error="raise")
+        values, failures = (gather_values if index is None else gather)(self._serializer, outcomes)
         if failures and on_error == "raise":
             raise_failure(failures[0])
         if failures and on_error == "skip":
             return _without(failures, values, is_list=outcomes.has_children and index is None)
-        if node is None and not failures:
+        if node is None and not failures and not _mention_tolerated(status):
             self._discard_when_dropped()
         return values if outcomes.has_children and index is None else values[0]
 
@@ -392,9 +394,10 @@ class Run:
         self, status: RunStatus, step: str | None, index: int | None = None
     ) -> NoReturn:
         error = self._store.read(queries.load_final_error, self._key)[0]
-        # A child may have failed while its step goes on.
-        is_early = index is not None and not status.state.is_final
-        culprit = step and (failed_at_or_above(status, step) or (step if is_early else None))
+        # A child may have failed while its step goes on, or although it has completed.
+        is_alone = index is not None and not status.state.is_final
+        is_alone |= step is not None and status.steps[step].state is NodeState.COMPLETED
+        culprit = step and (failed_at_or_above(status, step) or (step if is_alone else None))
         if not error and culprit:
             node = self._node(culprit)
             for _, failure in self._failures(node, index, limit=1) or self._failures(node, limit=1):
@@ -416,6 +419,17 @@ def _without(failures: list[Failure], values: list[Any], *, is_list: bool) -> li
     report_skipped(len(failures), "item", cause, "the run's failures() has each")
     skipped = set(map(id, failures))
     return [value for value in values if id(value) not in skipped]
+
+
+def _mention_tolerated(status: RunStatus) -> bool:
+    """Say which fan-outs completed in spite of dead letters, and return whether any did."""
+    steps = [s for s in status.steps.values() if s.failed and s.state is NodeState.COMPLETED]
+    for step in steps:
+        print_notice(
+            f"{step.failed:,} of the {step.fan_out_count:,} children of {step.name!r} failed:"
+            " see the run's failures()"
+        )
+    return bool(steps)
 
 
 def _checked_timeout(timeout: float | None) -> float | None:

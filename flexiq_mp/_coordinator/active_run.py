@@ -12,7 +12,7 @@ from flexiq_mp._coordinator.session import RunSession
 from flexiq_mp._ipc.messages import FileTracking, JobSpec, TaskSpec
 from flexiq_mp._model.payloads import Block, NodeResults
 from flexiq_mp._model.ranges import IndexSet, Span
-from flexiq_mp._model.records import ItemChunk, NodeKind, NodeRecord, Role
+from flexiq_mp._model.records import ItemChunk, Role
 from flexiq_mp._pool.protocol import Batch, PoolRun
 from flexiq_mp._scheduling import sizing
 from flexiq_mp._scheduling.dispatcher import Assignment
@@ -100,7 +100,7 @@ class ActiveRun:
                 if items[-1].stop < stop:
                     items += blocks.blocks(tx, node.key, Role.ITEMS, items[-1].stop, stop)
             stop = min(stop, items[-1].stop)
-        inputs = [self._outcomes(tx, self.tracker.nodes[name]) for name in node.plan.inputs]
+        inputs = [] if node.plan.kind.has_children else self._inputs(tx, node)
         steal_after = assignment.request.sizer.steal_after(stop - start)
         if assignment.is_trial:
             steal_after = sizing.TRIAL_SECONDS
@@ -116,12 +116,14 @@ class ActiveRun:
             groups and groups.within(start, stop),
         )
 
-    def _outcomes(self, tx: Transaction, node: Node) -> NodeResults:
-        outcomes = blocks.outcomes(tx, NodeRecord(node.key, node.plan, node.progress()))
-        for block in outcomes.results:
-            if block.payload.lost:  # since the run was claimed; a retry computes it again
-                raise StoreError(block.payload.lost)
-        return outcomes
+    def _inputs(self, tx: Transaction, node: Node) -> list[NodeResults]:
+        nodes = self.tracker.nodes
+        inputs = [blocks.outcomes(tx, nodes[name].record()) for name in node.plan.inputs]
+        for outcomes in inputs:
+            for block in outcomes.results:
+                if block.payload.lost:  # since the run was claimed; a retry computes it again
+                    raise StoreError(block.payload.lost)
+        return inputs
 
     def _task(self, tx: Transaction, node: Node) -> TaskSpec:
         if node not in self._tasks:
@@ -129,7 +131,7 @@ class ActiveRun:
             caps = [
                 sys.maxsize if follower.plan.max_children is None else follower.plan.max_children
                 for follower in node.followers
-                if follower.plan.kind is NodeKind.FAN_OUT and not plan.kind.has_children
+                if follower.plan.source == plan.name and not plan.kind.has_children
             ]
             self._tasks[node] = TaskSpec(
                 next(_keys),
@@ -146,6 +148,8 @@ class ActiveRun:
                 blob_folder=self.store.blob_folder,
                 outer_seed=self.session.config.outer_seed,
                 files=self._file_tracking(tx, node),
+                flatten=plan.flatten,
+                inputs=self._inputs(tx, node) if plan.kind.has_children else (),
             )
         return self._tasks[node]
 

@@ -152,6 +152,8 @@ class TaskSpec(NamedTuple):
     is_durable: bool = False  # whether the run's store is
     blob_folder: str = ""  # the store's, for a worker on this machine
     outer_seed: str | None = None  # for `rng`, in a call that a seeded item made
+    flatten: bool = False
+    inputs: Sequence[NodeResults] = ()  # what a fan-out's `kwargs` refer to
 
 
 class Forget(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,10 +19,14 @@ class Payload(NamedTuple):
     files: bytes = b""  # for results: notes on the files that their items used
     is_linkable: bool = False  # Its blob was written on a store's disk, and needs no copy.
     attached: Sequence[Payload] | None = None  # see `WithPayloads`
+    # For the results of flattened children: all their values. `data` is then `value_offsets`.
+    values: Sequence[Block] | None = None
 
     @property
     def size(self) -> int:
         size = len(self.data) + (self.blob.size if self.blob else 0)
+        if self.values:
+            size += sum(block.payload.size for block in self.values)
         return size + sum(each.size for each in self.attached) if self.attached else size
 
 
@@ -48,6 +53,16 @@ class Block(NamedTuple):
     stop: int
     origin: int
     payload: Payload
+
+
+def flattened_payload(offsets: Sequence[int], values: Sequence[Block]) -> Payload:
+    """Make the payload of children whose values are `offsets[n]` to `offsets[n + 1]`."""
+    return Payload(array("q", offsets).tobytes(), values=values)
+
+
+def value_offsets(data: bytes) -> Sequence[int]:
+    """Return the offsets in the `data` of a `flattened_payload`."""
+    return memoryview(data).cast("q")
 
 
 class ErrorRecord(NamedTuple):
@@ -93,3 +108,5 @@ class NodeResults(NamedTuple):
     items: Sequence[Block]  # at least those that have no result
     unfinished: ErrorRecord  # why the others have neither a result nor a dead letter
     released: Sequence[tuple[int, int]] = ()  # delivered and dropped
+    flatten: bool = False  # This and the next are the fan-out's options.
+    on_error: str = "raise"

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copyreg
 from collections.abc import Mapping, Sequence
 from enum import IntEnum, StrEnum
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from flexiq_mp._model.options import TaskOptions
 from flexiq_mp._model.payloads import Block, ErrorRecord, FailedAttempt, Payload
@@ -67,6 +68,9 @@ class Role(IntEnum):
     MOVING = 8  # only within a transaction
 
 
+_FORMAT_1_FIELDS: Final = 7
+
+
 @stored_name
 class NodePlan(NamedTuple):
     name: str
@@ -76,6 +80,20 @@ class NodePlan(NamedTuple):
     condition: str = "on_success"
     inputs: tuple[str, ...] = ()  # the predecessors whose results it receives
     max_children: int | None = None
+    flatten: bool = False
+    on_error: str = "raise"
+    has_kwargs: bool = False  # for a fan-out, whose function is then stored as a step's is
+
+    @property
+    def source(self) -> str | None:
+        """The step whose values are this one's items, if there is one."""
+        return self.after[0] if self.kind is NodeKind.FAN_OUT else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The fingerprint of a workflow that a task captures must stay as format 1 took it.
+        fields = self[:_FORMAT_1_FIELDS]
+        is_plain = self == NodePlan(*fields)
+        return copyreg.__newobj__, (NodePlan, *(fields if is_plain else self))  # type: ignore
 
 
 class NodeProgress(NamedTuple):
@@ -86,7 +104,9 @@ class NodeProgress(NamedTuple):
     failed: int = 0
     attempts: int = 0
     error: ErrorRecord | None = None
-    parts: int | str | None = None  # how many the result has, or why it has none
+    parts: int | str | None = (
+        None  # how many the result has or why it has none; or flattened values
+    )
     released: Sequence[tuple[int, int]] = ()  # delivered, and dropped from the store
     running: Sequence[tuple[int, int]] = ()
 
@@ -137,7 +157,7 @@ class Reuse(NamedTuple):
 
     results: Sequence[StoredSpan] = ()
     stale: Sequence[StoredSpan] = ()  # Their files have changed, so their items run again.
-    parts: int | None = None  # how many a producer's result has
+    parts: int | None = None  # how many a producer's result has, or the flattened children
 
 
 class ItemChunk(NamedTuple):
@@ -192,9 +212,10 @@ class AttemptFailed(NamedTuple):
 
 
 class Expanded(NamedTuple):
+    """The node gets its items: the values of `source`, or its parts if that is a plain step."""
+
     node: int
-    source: int
-    role: Role
+    source: NodeRecord
 
 
 class Checked(NamedTuple):

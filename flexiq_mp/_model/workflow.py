@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, Self, Unpack
+from typing import Any, Literal, NamedTuple, Self, Unpack
 
 from flexiq_mp._model.html import ShownAsHtml
 from flexiq_mp._model.options import (
@@ -16,7 +16,7 @@ from flexiq_mp._model.options import (
     check_optional_integer,
 )
 from flexiq_mp._model.records import NodeKind, NodePlan
-from flexiq_mp._model.references import ResultOf, replace_references
+from flexiq_mp._model.references import ResultOf, allow_references_in, references_in
 from flexiq_mp.errors import OptionError, WorkflowError
 from flexiq_mp.stored import public, stored_name
 
@@ -102,12 +102,8 @@ class Workflow(ShownAsHtml):
         """
         if not isinstance(args, tuple | list):
             raise WorkflowError(f"step {name!r}: args must be a tuple, not {type(args).__name__}")
-        if not isinstance(kwargs, Mapping | None):
-            raise WorkflowError(f"step {name!r}: kwargs must be a dict")
-        args, kwargs = tuple(args), dict(kwargs or {})
-        referenced: dict[str, None] = {}
-        replace_references((args, kwargs), referenced.setdefault)
-        inputs = self._predecessors(name, referenced)
+        args, kwargs = tuple(args), _checked_kwargs(name, kwargs)
+        inputs = self._inputs(name, (args, kwargs))
         after = tuple(dict.fromkeys(self._predecessors(name, after) + inputs))
         plan = NodePlan(name, NodeKind.STEP, TaskOptions.parse(options), after, condition, inputs)
         return self._add(Step(plan, fn, args, kwargs))
@@ -115,9 +111,12 @@ class Workflow(ShownAsHtml):
     def fan_out(
         self,
         name: str,
-        fn: Callable[[Any], Any],
+        fn: Callable[..., Any],
         *,
         after: str | Iterable[str] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        flatten: bool = False,
+        on_error: Literal["raise", "skip", "collect"] = "raise",
         max_children: int | None = 10_000,
         **options: Unpack[TaskKeywords],
     ) -> Self:
@@ -131,6 +130,13 @@ class Workflow(ShownAsHtml):
             fn: The function to call for each item.
             after: The one step whose result has the items: a list, tuple, range, array or
                 generator. A string, mapping, set, data frame or scalar fails the fan-out.
+            kwargs: Keyword arguments for each child, sent once to each worker. `result_of(name)`
+                among them stands for an earlier step's result, and makes this step wait for it.
+            flatten: If true, each child returns a list or yields values, and the fan-out's result
+                is all of them, in order. Any other kind of result fails that child.
+            on_error: What a child that is out of attempts does: "raise" fails the fan-out. With
+                "skip" the fan-out completes without that child's result, and with "collect" it has
+                a `Failure` in its place. `Run.failures` and `Run.retry` still know the child.
             max_children: More items than this fail the fan-out before any runs. None is no limit.
             batch_size: `fn` gets a list of up to so many items, and returns as many results.
             max_retries: Further attempts after an exception or a timeout (default 0).
@@ -148,9 +154,23 @@ class Workflow(ShownAsHtml):
                 assert run.result() == [1, 2] and run.result("length[1]") == 2
         """
         cap = check_optional_integer("max_children", max_children, 0)
-        after = self._only_predecessor(name, after)
-        plan = NodePlan(name, NodeKind.FAN_OUT, TaskOptions.parse(options), after, max_children=cap)
-        return self._add(Step(plan, fn))
+        check_choice("on_error", on_error, ("raise", "skip", "collect"))
+        if not isinstance(flatten, bool):
+            raise OptionError(f"flatten must be True or False, not {flatten!r}")
+        kwargs = _checked_kwargs(name, kwargs)
+        inputs = self._inputs(name, kwargs)
+        plan = NodePlan(
+            name,
+            NodeKind.FAN_OUT,
+            TaskOptions.parse(options),
+            tuple(dict.fromkeys(self._only_predecessor(name, after) + inputs)),
+            inputs=inputs,
+            max_children=cap,
+            flatten=flatten,
+            on_error=on_error,
+            has_kwargs=bool(kwargs),
+        )
+        return self._add(Step(plan, fn, (), kwargs) if kwargs else Step(plan, fn))
 
     def fan_in(
         self,
@@ -208,13 +228,26 @@ class Workflow(ShownAsHtml):
                 f"    {ids[name]}" + _MERMAID_SHAPES.get(plan.kind, '["{}"]').format(label)
             )
             arrow = "-->" if plan.condition == "on_success" else f"-. {plan.condition} .->"
-            lines += [f"    {ids[before]} {arrow} {ids[name]}" for before in plan.after]
+            for before in plan.after:
+                is_keyword = plan.source not in (None, before)
+                lines.append(
+                    f"    {ids[before]} {'-- kwargs -->' if is_keyword else arrow} {ids[name]}"
+                )
         return "\n".join(lines)
 
     def __repr__(self) -> str:
         names = list(self.steps)
         shown = ", ".join(names[:6]) + (f", and {len(names) - 6} more" if names[6:] else "")
         return f"<Workflow {self.name!r}: {shown or 'no steps'}>"
+
+    def __getstate__(self) -> object:
+        allow_references_in([(step.args, step.kwargs) for step in self.steps.values()])
+        return self.__dict__
+
+    def _inputs(self, name: str, arguments: object) -> tuple[str, ...]:
+        """Return the steps whose results the arguments refer to."""
+        names = self._predecessors(name, [each.name for each in references_in(arguments)])
+        return tuple(dict.fromkeys(names))
 
     def _predecessors(self, name: str, after: str | Iterable[str]) -> tuple[str, ...]:
         many = isinstance(after, Iterable) and not isinstance(after, str)
@@ -248,3 +281,9 @@ class Workflow(ShownAsHtml):
             raise WorkflowError(f"step {name!r} could never run: 'on_failure' needs `after`")
         self.steps[name] = step
         return self
+
+
+def _checked_kwargs(name: str, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(kwargs, Mapping | None) or not all(isinstance(k, str) for k in kwargs or ()):
+        raise WorkflowError(f"step {name!r}: kwargs must be a dict whose keys are strings")
+    return dict(kwargs or {})

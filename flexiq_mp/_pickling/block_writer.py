@@ -43,13 +43,18 @@ class _Unpicklable(Exception):
 class BlockWriter:
     """Pickles values into blocks of bounded size. A value that fails gets a stand-in.
 
-    `items` has all the values if they are the user's own objects, and is None for snapshots.
+    `items` has all the values if they are the user's own objects, and is None for snapshots. With
+    `is_strict`, a value that fails raises `SerializationError` instead.
     """
 
     def __init__(
-        self, registry: DefinitionRegistry, has_pickles: bool, items: Sequence[Any] | None
+        self,
+        registry: DefinitionRegistry,
+        has_pickles: bool,
+        items: Sequence[Any] | None,
+        is_strict: bool = False,
     ) -> None:
-        """`items` has all the values, if they are the user's own objects and no snapshots."""
+        self._is_strict = is_strict
         self._holder = None if items is None else (ITEMS, items)
         self._registry = registry
         self._has_pickles = has_pickles
@@ -145,4 +150,6 @@ class BlockWriter:
 
     def _stand_in(self, value: object, cause: BaseException) -> object:
         error = failure(f"pickle a value of type {type(value).__name__}", cause)
+        if self._is_strict:
+            raise error
         return stand_in(self._registry, error)

@@ -95,7 +95,7 @@ class Streams:
     submitted: object = None  # the function of a future, while it is pickled
     is_salted = False  # The seeds in `initialized` are this run's own.
     is_running = False
-    is_sending_items = False  # A running step is cutting its result into items.
+    is_sending_items = False  # A running step or child is cutting its result into items.
     position: Position | None = None
 
     def __init__(self, *, is_worker: bool) -> None:
@@ -254,6 +254,18 @@ class Streams:
             repeated |= {at: each for at, each in found.items() if not self._is_first_use(each)}
         return repeated
 
+    def start_sending_items(self) -> None:
+        """Start to pickle what a running step or child has made, as the items of a fan-out."""
+        self.is_sending_items, self._count_before = True, self.count
+        # The seeds of its items must not depend on what else this process has run.
+        self.count = self.position[1] << 32 if self.is_inline and self.position else 0
+
+    def stop_sending_items(self) -> None:
+        self.is_sending_items, self.count = False, self._count_before
+        if self.has_met_any:
+            self._seen.clear()
+            self.forget_items()
+
     def forget_items(self) -> None:
         self._repeated = (), {}
 
@@ -267,6 +279,11 @@ class Streams:
         """Prepare to load a function whose items will run in this process."""
         self.is_for_futures |= is_for_futures
         self.is_inline = not self._is_worker
+
+    def adopt(self, values: Iterable[object]) -> None:
+        """Treat the generators in values that all children share as captured ones."""
+        for generator, seed in found_in_initializer(values):
+            self._loaded.add((seed, -1 - len(self._loaded)), [generator])
 
     @property
     def has_any(self) -> bool:

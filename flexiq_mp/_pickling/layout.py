@@ -13,6 +13,9 @@ Without a blob, `Payload.data` is these pickles. With one, `data` is empty and t
 2. the sections, each starting at a multiple of 64 bytes: first the pickles, then their
    out-of-band buffers in order.
 
+The results of flattened children are no pickles. Their `data` is little-endian 64-bit offsets: the
+start of each child's values, and the end of the last's. The values are in payloads of their own.
+
 A payload for a durable store has a checksum: the CRC-32 of its `data`, or of its whole blob.
 
 The pickles name no code of ours but what `flexiq_mp.stored` lists. A class's also name

@@ -8,10 +8,12 @@ from __future__ import annotations
 import gc
 import pickle
 from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, ClassVar
 
-from flexiq_mp._model.payloads import Payload
+from flexiq_mp._model.payloads import Payload, value_offsets
 from flexiq_mp._pickling.layout import LARGE, open_payload
 from flexiq_mp._pickling.packed import is_packed
 from flexiq_mp._pickling.reconstructors import reader, reconstructor
@@ -93,6 +95,8 @@ def read_each(
 
     If a subclass of `TolerantUnpickler` is given as `tolerant_class`, it is used from the start.
     """
+    if payload.values is not None:
+        return _read_flattened(registry, payload, tolerant_class)
     broken: dict[int, BaseException] = {}
     if tolerant_class is None:
         opened = open_payload(payload)
@@ -108,6 +112,19 @@ def read_each(
         if type(value) is LoadFailure:
             values[at], broken[at] = None, failure("unpickle the value", value.cause)
     return values, broken
+
+
+def _read_flattened(
+    registry: object, payload: Payload, tolerant_class: type | None
+) -> tuple[list[Any], dict[int, BaseException]]:
+    """Load the list of each flattened child's values. One that fails to load fails its child."""
+    offsets, values, broken = value_offsets(payload.data), list[Any](), dict[int, BaseException]()
+    for block in payload.values or ():
+        part, errors = read_each(registry, block.payload, tolerant_class)
+        values += part
+        broken |= {bisect_right(offsets, block.start + at) - 1: e for at, e in errors.items()}
+    ranges = enumerate(pairwise(offsets))
+    return [None if at in broken else values[low:high] for at, (low, high) in ranges], broken
 
 
 def _load(

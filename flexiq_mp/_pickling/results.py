@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import traceback
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -72,13 +71,8 @@ class FailureMaker:
         return self.with_item(letter, self._items[at - self._start])
 
     def with_item(self, letter: DeadLetter, item: Any) -> Failure:
-        # Most workers never need this import, which takes 10 ms.
-        from flexiq_mp._model.status import Failure
-
-        at, error, attempts = letter
-        exception = self._serializer.load_error(error)
-        text = error.traceback or "".join(traceback.format_exception_only(exception))
-        return Failure(at if self._block_at else None, item, exception, text, attempts, self._step)
+        index = letter.at if self._block_at else None
+        return self._serializer.load_failure(self._step, index, letter, item)
 
 
 def finder(blocks: Sequence[Block]) -> Callable[[int], Block | None]:
@@ -119,6 +113,22 @@ def gather(serializer: Serializer, outcomes: NodeResults) -> tuple[list[Any], li
     for low, high in reversed(outcomes.released):
         del values[low:high]
     return values, failures
+
+
+def gather_values(serializer: Serializer, outcomes: NodeResults) -> tuple[list[Any], list[Failure]]:
+    """Give a whole node's values, and those of its failures that its `on_error` does not cover."""
+    results, failures = gather(serializer, outcomes)
+    covered = set() if outcomes.on_error == "raise" else {letter.at for letter in outcomes.dead}
+    skipped = covered if outcomes.on_error == "skip" else set()
+    values = results
+    if outcomes.flatten:
+        values = []
+        for at, result in enumerate(results):
+            if at not in skipped:
+                values += result if type(result) is list else [result]  # or it is a `Failure`
+    elif skipped:
+        values = [result for at, result in enumerate(results) if at not in skipped]
+    return values, [each for each in failures if each.index not in covered]
 
 
 def _uncovered(outcomes: NodeResults) -> Iterator[int]:

@@ -6,10 +6,10 @@ import gc
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from flexiq_mp._model.payloads import Block, ErrorRecord, Payload, WithPayloads
-from flexiq_mp._pickling import error_records, generators
+from flexiq_mp._model.payloads import Block, DeadLetter, ErrorRecord, Payload, WithPayloads
+from flexiq_mp._pickling import error_records, failures, generators
 from flexiq_mp._pickling.block_writer import BlockWriter
 from flexiq_mp._pickling.error_records import TracebackFormatter
 from flexiq_mp._pickling.packed import Packed
@@ -18,6 +18,9 @@ from flexiq_mp._pickling.reading import PICKLING_ERRORS, failure, read, read_eac
 from flexiq_mp._pickling.registry import DefinitionRegistry, Stored, live
 from flexiq_mp._pickling.shared_arrays import SharedArrays
 from flexiq_mp._pickling.snapshots import SCALARS, Snapshotter
+
+if TYPE_CHECKING:
+    from flexiq_mp._model.status import Failure
 
 __all__ = ["SCALARS", "Serializer", "run_initializer"]
 
@@ -134,15 +137,22 @@ class Serializer:
         return self._snapshotter.freeze(error_records.stand_in(self.registry, error))
 
     def blocks(
-        self, values: Sequence[Any], start: int, *, snapshots: bool, within: range | None = None
+        self,
+        values: Sequence[Any],
+        start: int,
+        *,
+        snapshots: bool,
+        within: range | None = None,
+        strict: bool = False,
     ) -> Iterator[Block]:
         """Cut scalars and snapshots, or else the user's own objects, into blocks.
 
-        `start` is the index of `values[0]`. `within` picks some positions, and saves a slice.
+        `start` is the index of `values[0]`. `within` picks some positions, and saves a slice. With
+        `strict`, a value that cannot be pickled raises now, and not when it is loaded.
         """
         within = range(len(values)) if within is None else within
         has_pickles = snapshots and self._snapshotter.has_pickles
-        return BlockWriter(self.registry, has_pickles, None if snapshots else values).cut(
+        return BlockWriter(self.registry, has_pickles, None if snapshots else values, strict).cut(
             values, start, within
         )
 
@@ -196,6 +206,9 @@ class Serializer:
 
     def load_error(self, record: ErrorRecord) -> BaseException:
         return error_records.load(self.registry, record)
+
+    def load_failure(self, step: str, index: int | None, letter: DeadLetter, item: Any) -> Failure:
+        return failures.make_failure(self.registry, step, index, letter, item)
 
 
 def run_initializer(serializer: Serializer, *calls: Any) -> dict[str, object]:

@@ -18,7 +18,7 @@ from flexiq_mp._display.text import print_notice
 from flexiq_mp._formats.base import Source
 from flexiq_mp._formats.registry import format_of
 from flexiq_mp._model.payloads import ErrorRecord
-from flexiq_mp._model.records import CODE, Fingerprint, ItemChunk, Reuse, RunRecord
+from flexiq_mp._model.records import CODE, Fingerprint, ItemChunk, Reuse, RunKind, RunRecord
 from flexiq_mp._model.status import RunState
 from flexiq_mp._platform.sync import SimpleQueue
 from flexiq_mp._runs.file_jobs import check_resumable, run_stored_job
@@ -196,6 +196,10 @@ class RunManager:
             elif not ended:
                 replace.check_unreplaced(session, record, node)
             session.claim.write(runs.note_owner)
+            if record.kind is RunKind.WORKFLOW and not ended:
+                from flexiq_mp._runs import step_checks
+
+                session.claim.write(step_checks.set_aside, record.nodes, {}, {}, ())
             environment = current_environment(record.settings, is_own_call=False)
             config = RunConfig(
                 environment, not ended, live_functions=live, ended=ended, check_step=_check_step

@@ -89,8 +89,16 @@ class KeyReader:
         self._capacity = capacity
         self._tries_both = tries_both
         self._keys: dict[int, list[Hashable]] = {}
+        self._unstored: list[Payload] = []
+
+    def remember(self, payload: Payload) -> int:
+        """Give a payload that is not in the store a key, by which this reader finds it."""
+        self._unstored.append(payload)
+        return -len(self._unstored)
 
     def payload(self, parcel: int) -> Payload:
+        if parcel < 0:
+            return self._unstored[-parcel - 1]
         return self._store.read_trusted(Transaction.get, parcel)
 
     def values(self, payload: Payload) -> tuple[Sequence[Any], Iterable[int]]:
@@ -189,13 +197,18 @@ class Matcher:
     """
 
     def __init__(
-        self, store: Store, node: int, reader: KeyReader, files: FileCheck, form: str = ""
+        self,
+        store: Store,
+        node: int,
+        reader: KeyReader,
+        files: FileCheck,
+        usable: Sequence[kept.Generation],
     ) -> None:
         self.checks_files = True
         self._reader = reader
         self._files = files
         self._spans: list[StoredSpan]  # of those items
-        store.read(self._load, node, form)
+        store.read(self._load, node, usable)
         self._starts = list(accumulate((s.stop - s.start for s in self._spans), initial=0))
         self._size = self.unused = self._starts[-1]
         self._cursor = 0
@@ -206,8 +219,7 @@ class Matcher:
         self._index: _Index | None = None
         self._found: list[list[int]] = []  # each: a new index, a number, and how many follow
 
-    def _load(self, tx: Transaction, node: int, form: str) -> None:
-        usable = [each for each in kept.generations(tx, node) if each.form == form]
+    def _load(self, tx: Transaction, node: int, usable: Sequence[kept.Generation]) -> None:
         places = IndexSet((each.base, each.base + kept.STRIDE) for each in usable)
         self._results = kept.within(blocks.spans(tx, node, Role.KEPT_RESULTS), places)
         self._result_stops = [span.stop for span in self._results]

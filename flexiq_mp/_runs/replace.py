@@ -85,7 +85,7 @@ def check_unreplaced(session: RunSession, record: RunRecord, step: str | None) -
     if hasattr(main, "__file__") and not session.serializer.world:
         return  # Neither a notebook nor the process that made the call.
     for node in record.nodes:
-        if node.progress.state is not NodeState.COMPLETED:
+        if node.progress.state is not NodeState.COMPLETED or node.progress.failed:
             name = node.plan.name
             payload = store.read(queries.code, record.key, "function", name)[name]
             if redefined := _redefined(payload, session.serializer.registry.stored, vars(main)):
@@ -143,7 +143,7 @@ def replace_function(
     )
     task = with_kwargs(fn, constants)
     live = {}
-    if not node.plan.kind.has_children:
+    if node.plan.has_kwargs or not node.plan.kind.has_children:
         _, args, kwargs = serializer.load(
             store.read(queries.code, record.key, "function", name)[name]
         )
@@ -180,7 +180,7 @@ def _choose(record: RunRecord, step: str | None) -> NodeRecord:
             raise UnknownRunError(f"run {record.id!r} has no step {step!r}; it has {names}")
         return record.nodes[names.index(step)]
     failed = [node for node in record.nodes if node.progress.state is NodeState.FAILED]
-    candidates = failed or record.nodes
+    candidates = failed or [node for node in record.nodes if node.progress.failed] or record.nodes
     if len(candidates) > 1:
         choices = [node.plan.name for node in candidates]
         raise OptionError(f"say with node= which step the function is for: one of {choices}")

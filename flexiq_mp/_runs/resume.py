@@ -25,7 +25,6 @@ from flexiq_mp._model.records import (
     WORLD,
     Fingerprint,
     ItemChunk,
-    NodeKind,
     NodeRecord,
     Role,
     RunKind,
@@ -169,7 +168,11 @@ class Resumer:
 
     def _check_shared_files(self) -> None:
         unchecked = self._store.read(kept.to_check, self._run)
+        is_workflow_call = self._new and self._new.kind is RunKind.WORKFLOW
+        outdated = self._outdated_steps(self._new) if self._new and is_workflow_call else ()
         for node in self._stored.nodes if not self._starts_afresh else ():
+            if node.plan.kind.has_children and node.plan.name in outdated:
+                continue  # Its old arguments may have named the files.
             files = self._files[node.plan.name]
             # What an earlier step rewrote in an unfinished update is left to `check_step`.
             is_pending = self._stored.kind is RunKind.WORKFLOW and node.key in unchecked
@@ -301,7 +304,8 @@ class Resumer:
     def _match_the_rest(self, source: Source, pending: ItemChunk | None) -> None:
         node = self._stored.nodes[0]
         reader, files = KeyReader(self._store, self._serializer, 4), self._files[node.plan.name]
-        self._matcher = Matcher(self._store, node.key, reader, files, self._form(old=False))
+        usable = self._store.read(kept.generations, node.key, self._form(old=False))
+        self._matcher = Matcher(self._store, node.key, reader, files, usable)
         self._matcher.checks_files = self._on_change != "keep"
         self._old_fingerprint |= self._input_fingerprint  # Those changes have been dealt with.
         chunks = [self.with_reuse(pending)] if pending else []
@@ -318,16 +322,17 @@ class Resumer:
 
     def _reconcile_steps(self, new: RunSpec) -> None:
         stale = {node.plan.name: self._stale(node) for node in self._stored.nodes}
-        outdated = self._outdated_steps(new)
+        outdated, unusable = self._outdated_steps(new), self._unusable_steps(new)
+        forms = {name: step_checks.form_of(self._old_fingerprint, name) for name in outdated}
 
         def update(tx: Transaction, run: int) -> None:
             self._revise(tx, run)
-            step_checks.set_aside(tx, run, stale, outdated)
+            step_checks.set_aside(tx, run, self._stored.nodes, stale, forms, unusable)
 
         self._claim.write(update)
         if self._starts_afresh:
             return
-        if changed := [repr(name) for name in stale if stale[name] or name in outdated]:
+        if changed := [repr(name) for name in stale if stale[name] or name in outdated | unusable]:
             steps = f"{'steps' if changed[1:] else 'step'} {', '.join(changed)}"
             print_notice(
                 f"{self._name}: running what has changed in {steps}, and what follows from that"
@@ -338,22 +343,29 @@ class Resumer:
             self._report()
 
     def _outdated_steps(self, new: RunSpec) -> set[str]:
-        stored = {node.plan.name: node for node in self._stored.nodes}
-        outdated = {
+        """Return the stored steps whose arguments, seed or place have changed."""
+        return {
             name
-            for name in stored
+            for name in self._files
             if self._changes(
                 self._old_fingerprint[ARGUMENTS + name], new.fingerprint.get(ARGUMENTS + name, {})
             )
         }
+
+    def _unusable_steps(self, new: RunSpec) -> set[str]:
+        """Return the stored steps whose results are of no use, whatever their arguments."""
+        stored = {node.plan.name: node for node in self._stored.nodes}
+        unusable = set()
         for plan in new.nodes:
+            if plan.name in stored and stored[plan.name].plan.kind is not plan.kind:
+                unusable.add(plan.name)
             # A producer cuts its result for the fan-outs, and the caps, that it ran with.
-            if plan.kind is NodeKind.FAN_OUT and (producer := stored.get(plan.after[0])):
+            if plan.source and (producer := stored.get(plan.source)):
                 is_same = plan.name in stored and stored[plan.name].plan == plan
                 is_cut = producer.plan.kind.has_children or isinstance(producer.progress.parts, int)
                 if not (is_same or is_cut):
-                    outdated.add(producer.plan.name)
-        return outdated
+                    unusable.add(producer.plan.name)
+        return unusable
 
 
 def _without_optional(parts: Mapping[str, str], other: Mapping[str, str]) -> dict[str, str]:

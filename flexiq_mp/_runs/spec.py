@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import os
@@ -14,6 +15,7 @@ from flexiq_mp._coordinator.commands import PlaceInLine
 from flexiq_mp._coordinator.session import RunConfig
 from flexiq_mp._display.output import announce_streams
 from flexiq_mp._ipc.messages import CallerEnvironment, LogSettings
+from flexiq_mp._model import references
 from flexiq_mp._model.options import TaskOptions, check_callable, check_name, name_of
 from flexiq_mp._model.payloads import Payload
 from flexiq_mp._model.records import (
@@ -290,17 +292,21 @@ class RunBuilder:
         if not workflow.steps:
             raise WorkflowError(f"workflow {workflow.name!r} has no steps")
         for name, (plan, fn, args, kwargs) in workflow.steps.items():
-            self._functions[name] = (
-                self.serializer.dump(fn)
-                if plan.kind.has_children
-                else self.serializer.dump((fn, args, kwargs), generators.STEP)
-            )
+            self._functions[name] = dump_step(self.serializer, plan, fn, args, kwargs)
             if self.mode.is_durable:
                 self._fingerprint[CODE + name] = digest(fn, "the function", self._libraries)
                 place = [str(plan.kind), sorted(plan.after), plan.condition]
-                self._fingerprint[ARGUMENTS + name] = repr_values(
-                    {"seed": _seed_of(plan.options), "its place in the graph": place}
-                ) | digest((args, sorted(kwargs.items())), STEP_ARGUMENTS, self._libraries)
+                decisive: dict[str, object] = {
+                    "seed": _seed_of(plan.options),
+                    "its place in the graph": place,
+                }
+                if plan.flatten:
+                    decisive["flatten=True"] = True
+                if plan.source and plan.inputs:  # Its arguments name the others.
+                    place[1] = [plan.source]
+                self._fingerprint[ARGUMENTS + name] = repr_values(decisive) | digest(
+                    (args, sorted(kwargs.items())), STEP_ARGUMENTS, self._libraries
+                )
         plans = [step.plan for step in workflow.steps.values()]
         return self._finish(RunKind.WORKFLOW, workflow.name, plans)
 
@@ -336,6 +342,34 @@ def _seed_of(options: TaskOptions) -> object:
     """Return what decides the items' random streams. A group has one stream for all its items."""
     is_grouped = options.seed is not None and options.batch_size
     return (options.seed, options.batch_size) if is_grouped else options.seed
+
+
+def dump_step(
+    serializer: Serializer,
+    plan: NodePlan,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+) -> Payload:
+    """Pickle a step's call, and refuse a `result_of` that would reach the function as it is."""
+    # Copies, because the same reference may also stand where it does not belong.
+    given = references.replace_references((args, kwargs), copy.copy)
+    met: dict[int, references.ResultOf | None] = {}
+    token = references.met.set(met)
+    try:
+        references.allow_references_in(given)
+        if plan.kind.has_children and not kwargs:
+            payload = serializer.dump(fn)
+        else:
+            payload = serializer.dump((fn, *given), generators.STEP)
+    finally:
+        references.met.reset(token)
+    for stray in filter(None, met.values()):
+        raise WorkflowError(
+            f"step {plan.name!r} has {stray!r} where it would not be replaced, such as in a"
+            " partial or a closure. Put it in args or kwargs, alone or in a list, tuple or dict"
+        )
+    return payload
 
 
 def _slug(name: str) -> str:

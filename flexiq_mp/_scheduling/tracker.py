@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from flexiq_mp._model import records
-from flexiq_mp._model.payloads import Block, DeadLetter, ErrorRecord, FailedAttempt
+from flexiq_mp._model.payloads import Block, DeadLetter, ErrorRecord, FailedAttempt, value_offsets
 from flexiq_mp._model.ranges import IndexSet, Span
 from flexiq_mp._model.records import (
     AttemptCounts,
     BatchTiming,
     Change,
     ItemChunk,
-    NodeKind,
     NodeProgress,
     NodeRecord,
     Reuse,
@@ -49,7 +48,7 @@ class Node:
         self.failed = progress.failed
         self.attempts = progress.attempts
         self.error: ErrorRecord | None = progress.error
-        self.parts = progress.parts
+        self.parts = (progress.parts or 0) if self.plan.flatten else progress.parts
         self.running: list[Span] = []
         self.released = IndexSet(progress.released)
         dead = [(index, index + 1) for index in record.dead]
@@ -72,6 +71,9 @@ class Node:
             self.running,
         )
 
+    def record(self) -> NodeRecord:
+        return NodeRecord(self.key, self.plan, self.progress())
+
     @property
     def is_exhausted(self) -> bool:
         return self.sealed and len(self.settled) == self.total
@@ -81,6 +83,14 @@ class Node:
         """How many of its items may run. A group waits until it is whole."""
         size = self.plan.options.batch_size
         return self.total - self.total % size if size and not self.sealed else self.total
+
+    @property
+    def value_count(self) -> int | str | None:
+        """How many items a follower gets from it once it has completed, or why there are none."""
+        if not self.plan.kind.has_children:
+            return self.parts
+        count = int(self.parts or 0) if self.plan.flatten else self.completed
+        return count + self.failed * (self.plan.on_error == "collect")
 
     @property
     def may_run(self) -> bool:
@@ -238,6 +248,10 @@ class Tracker:
         self._record(node, records.BlocksAdded(node.key, Role.RESULTS, blocks, timing))
         for block in blocks:
             node.complete(block.start, block.stop)
+            if node.plan.flatten:
+                offsets = value_offsets(block.payload.data)
+                count = offsets[block.stop - block.origin] - offsets[block.start - block.origin]
+                node.parts = int(node.parts or 0) + count
         self._check(node)
 
     def add_fault(
@@ -334,7 +348,7 @@ class Tracker:
         """Offer a node's items, as its predecessors have settled, or say how it ends at once."""
         if not node.may_run:
             return NodeState.SKIPPED
-        if not node.sealed and node.plan.kind is NodeKind.FAN_OUT and not self._expand(node):
+        if not node.sealed and node.plan.source and not self._expand(node):
             return NodeState.FAILED
         if not node.plan.kind.has_children:
             node.total, node.sealed = 1, True
@@ -346,13 +360,11 @@ class Tracker:
         return self._end_of(node)
 
     def _expand(self, node: Node) -> bool:
-        (source,) = node.before
-        chained = source.plan.kind.has_children
-        count, cap = source.total if chained else source.parts, node.plan.max_children
+        source = node.before[0]
+        count, cap = source.value_count, node.plan.max_children
         if isinstance(count, int) and (cap is None or count <= cap):
             node.total, node.sealed = count, True
-            role = Role.RESULTS if chained else Role.PARTS
-            self._record(node, records.Expanded(node.key, source.key, role))
+            self._record(node, records.Expanded(node.key, source.record()))
             return True
         reason = count if isinstance(count, str) else f"it has more than max_children={cap} items"
         message = f"{node.plan.name!r} cannot fan out the result of {source.plan.name!r}: {reason}"
@@ -362,7 +374,8 @@ class Tracker:
     def _end_of(self, node: Node) -> NodeState | None:
         if self.awaits_consumer or node.needs_check or not node.is_exhausted:
             return None
-        return NodeState.FAILED if node.failed else NodeState.COMPLETED
+        has_failed = node.failed and node.plan.on_error == "raise"
+        return NodeState.FAILED if has_failed else NodeState.COMPLETED
 
     def _check(self, node: Node) -> None:
         if not self.is_over and not node.state.is_final and (end := self._end_of(node)):

@@ -78,6 +78,15 @@ def dead_letters(
     ]
 
 
+def dead_indices(tx: Transaction, node: int) -> list[int]:
+    rows = tx.rows(
+        "SELECT item FROM failures WHERE node = ? AND retry_at IS NULL AND cleared IS NULL"
+        " ORDER BY item",
+        node,
+    )
+    return [item for (item,) in rows]
+
+
 def items_at(tx: Transaction, node: int, ranges: list[tuple[int, int]]) -> list[Block]:
     """Load the blocks that hold these items, each once."""
     found: list[Block] = []
@@ -111,6 +120,8 @@ def outcomes(tx: Transaction, node: NodeRecord, only: int | None = None) -> Node
         items,
         unfinished or ErrorRecord("NotRunError", reason),
         progress.released if only is None else (),
+        plan.flatten,
+        plan.on_error,
     )
 
 

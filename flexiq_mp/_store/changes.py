@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 from flexiq_mp._model import records
 from flexiq_mp._model.payloads import Block, Payload
 from flexiq_mp._model.records import BatchTiming, Change, NodeProgress, Role
 from flexiq_mp._model.status import RunState
-from flexiq_mp._store import file_notes, kept
+from flexiq_mp._store import blocks as stored
+from flexiq_mp._store import file_notes, kept, values
 from flexiq_mp._store.blocks import TOUCHING
 from flexiq_mp._store.transaction import Transaction, error_to_json
 
@@ -33,8 +35,8 @@ def apply(tx: Transaction, run: int, changes: Iterable[Change]) -> None:
                 _drop(tx, change)
             case records.RunChanged():
                 _save_run_state(tx, run, change)
-            case records.Expanded(node, source, role):
-                _expand(tx, node, source, role)
+            case records.Expanded(node, source):
+                _expand(tx, run, node, source)
             case records.Checked(node, reuse):
                 _add_reused(tx, node, reuse)
                 kept.note_matched(tx, node)
@@ -179,16 +181,13 @@ def _requeue_failed(tx: Transaction, node: int) -> None:
     )
 
 
-def _expand(tx: Transaction, node: int, source: int, role: Role) -> None:
-    """Give a fan-out its items, as rows that share the payloads of its producer."""
-    tx.run(
-        "INSERT INTO spans (node, role, start, stop, origin, parcel)"
-        " SELECT ?, ?, start, stop, origin, parcel FROM spans WHERE node = ? AND role = ?",
-        node,
-        Role.ITEMS,
-        source,
-        role,
-    )
+def _expand(tx: Transaction, run: int, node: int, source: records.NodeRecord) -> None:
+    """Give a node its items, as rows that share the payloads of their source."""
+    if source.plan.kind.has_children:
+        items = values.spans(tx, source, partial(tx.put, run))
+    else:
+        items = stored.spans(tx, source.key, Role.PARTS)
+    kept.add(tx, node, Role.ITEMS, items)
 
 
 def _drop(tx: Transaction, change: records.Dropped) -> None:

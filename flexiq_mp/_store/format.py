@@ -19,14 +19,18 @@ _TABLES_OF_FORMAT_2 = (
     "shared_files",
     "written_files",
     "folder_entries",
+    "value_blocks",
 )
 
 
 def _to_format_2(connection: sqlite3.Connection) -> None:
     """Add format 2's columns and tables. Old payloads get no checksum."""
     connection.execute("ALTER TABLE parcels ADD COLUMN checksum INTEGER")
+    connection.execute("ALTER TABLE parcels ADD COLUMN is_flat INTEGER")
+    connection.execute("DROP TRIGGER drop_span_parcel")
     for statement in _schema():
-        if any(f" {table} (" in statement for table in _TABLES_OF_FORMAT_2):
+        is_new = any(f" {table} (" in statement for table in _TABLES_OF_FORMAT_2)
+        if is_new or ("CREATE TRIGGER" in statement and "value_blocks" in statement):
             connection.execute(statement)
 
 

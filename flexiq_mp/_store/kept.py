@@ -6,8 +6,9 @@ Only rows of `spans` move. A result stays in its payload, and is known by that a
   *generation*: spans of the kept roles, at `base` plus their old index. A newer generation has a
   lower base, so that in order of position the latest of equal items comes first.
 - A result whose files have changed stays at its index, in the role STALE.
-- A plain step that may have to run again has its result in STALE, with a copy of the inputs from
-  which it came.
+- A plain step that may have to run again has its result in STALE, and a generation with base 0.
+- In a workflow, a generation's `form` stands for the step's arguments. Its spans of the role INPUTS
+  are the values of earlier steps from which its results came.
 """
 
 from __future__ import annotations
@@ -22,9 +23,8 @@ from flexiq_mp._model.records import Role, StoredSpan
 from flexiq_mp._store import blocks
 from flexiq_mp._store.transaction import Transaction
 
-STRIDE = 1 << 40  # between the bases of generations, and of a step's inputs
+STRIDE = 1 << 40  # between the bases of generations
 _FIRST_BASE = 1 << 62
-_OF_A_STEP = Role.STALE, Role.STALE_PARTS, Role.INPUTS
 
 
 class Generation(NamedTuple):
@@ -35,14 +35,18 @@ class Generation(NamedTuple):
     has_left: bool
 
 
-def generations(tx: Transaction, node: int) -> list[Generation]:
-    """Return a node's generations, the newest first."""
+def generations(tx: Transaction, node: int, only_form: str | None = None) -> list[Generation]:
+    """Return a node's generations, or those of one form, the newest first."""
     rows = tx.rows("SELECT base, form, has_left FROM generations WHERE node = ? ORDER BY 1", node)
-    return [Generation(base, form, bool(has_left)) for base, form, has_left in rows]
+    found = [Generation(base, form, bool(has_left)) for base, form, has_left in rows]
+    return [each for each in found if only_form in (None, each.form)]
 
 
-def set_aside(tx: Transaction, node: int, start: int, form: str = "") -> None:
-    """Make a generation of the items from `start` on, where a block begins, and their results."""
+def set_aside(tx: Transaction, node: int, start: int, form: str = "") -> int:
+    """Make a generation of the items from `start` on, and their results. Return its base.
+
+    A block must begin at `start`.
+    """
     lowest = tx.value("SELECT min(base) FROM generations WHERE node = ?", node)
     base = (lowest or _FIRST_BASE) - STRIDE
     ended = tx.value(
@@ -63,15 +67,15 @@ def set_aside(tx: Transaction, node: int, start: int, form: str = "") -> None:
             old,
             start,
         )
+    return base
 
 
-def set_step_aside(tx: Transaction, node: int, inputs: Sequence[int]) -> None:
-    """Copy a plain step's result and parts, and the results of the nodes before it."""
+def set_step_aside(tx: Transaction, node: int, form: str) -> None:
+    """Copy a plain step's result and parts, as the generation with base 0."""
     drop_stale(tx, node)
+    tx.run("INSERT INTO generations VALUES (?, 0, ?, 1, ?)", node, form, time.time())
     _copy(tx, node, Role.RESULTS, node, Role.STALE)
     _copy(tx, node, Role.PARTS, node, Role.STALE_PARTS)
-    for position, earlier in enumerate(inputs):
-        _copy(tx, earlier, Role.RESULTS, node, Role.INPUTS, position * STRIDE)
 
 
 def restore_parts(tx: Transaction, node: int) -> None:
@@ -138,8 +142,8 @@ def tidy(tx: Transaction, node: int) -> None:
     items = [s for s in blocks.spans(tx, node, Role.KEPT_ITEMS) if wanted.within(s.start, s.stop)]
     replace(tx, node, Role.KEPT_ITEMS, items)
     for base, _, has_left in generations(tx, node):
-        if has_left and not wanted.within(base, base + STRIDE):
-            tx.run("DELETE FROM generations WHERE node = ? AND base = ?", node, base)
+        if base and has_left and not wanted.within(base, base + STRIDE):
+            _drop_generation(tx, node, base)
     if stale and (stale := without(stale, IndexSet(span[:2] for span in live))):
         replace(tx, node, Role.STALE, stale)
     else:
@@ -147,7 +151,21 @@ def tidy(tx: Transaction, node: int) -> None:
 
 
 def drop_stale(tx: Transaction, node: int) -> None:
-    tx.run("DELETE FROM spans WHERE node = ? AND role IN (?, ?, ?)", node, *_OF_A_STEP)
+    tx.run(
+        "DELETE FROM spans WHERE node = ? AND role IN (?, ?)", node, Role.STALE, Role.STALE_PARTS
+    )
+    _drop_generation(tx, node, 0)
+
+
+def _drop_generation(tx: Transaction, node: int, base: int) -> None:
+    tx.run("DELETE FROM generations WHERE node = ? AND base = ?", node, base)
+    tx.run(
+        "DELETE FROM spans WHERE node = ? AND role = ? AND start >= ? AND start < ?",
+        node,
+        Role.INPUTS,
+        base,
+        base + STRIDE,
+    )
 
 
 def drop_all(tx: Transaction, node: int) -> None:

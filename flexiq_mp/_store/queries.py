@@ -21,7 +21,7 @@ from flexiq_mp._model.records import (
     RunRecord,
 )
 from flexiq_mp._model.status import NodeState, RunState
-from flexiq_mp._store import kept
+from flexiq_mp._store import blocks, kept, values
 from flexiq_mp._store.transaction import Transaction, error_from_json
 from flexiq_mp.errors import UnknownRunError
 
@@ -42,6 +42,9 @@ def plan_from_json(text: str) -> NodePlan:
         fields["condition"],
         tuple(fields["inputs"]),
         fields["max_children"],
+        fields.get("flatten", False),
+        fields.get("on_error", "raise"),
+        fields.get("has_kwargs", False),
     )
 
 
@@ -200,6 +203,9 @@ def _result_spans(tx: Transaction, node: int) -> list[tuple[int, int]]:
 
 def _with_items(tx: Transaction, node: NodeRecord) -> NodeRecord:
     """Add to a node which items are done, which are dead letters, and the others' attempts."""
+    if node.plan.flatten:  # Counted anew, since reruns and repairs take results away.
+        count = values.count_flattened(tx, blocks.spans(tx, node.key, Role.RESULTS))
+        node = node._replace(progress=node.progress._replace(parts=count))
     if not node.progress.attempts:
         return node
     failed = tx.rows(

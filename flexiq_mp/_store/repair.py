@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from flexiq_mp._model.records import NodeKind, NodeRecord, Role
+from flexiq_mp._model.records import NodeRecord, Role
 from flexiq_mp._model.status import NodeState
 from flexiq_mp._store import changes, queries
 from flexiq_mp._store.blocks import TOUCHING
@@ -43,13 +43,13 @@ def forget_lost(tx: Transaction, run: int, lost: Collection[int]) -> None:
                 changes.forget_outcomes(tx, node.key, results)
             else:
                 changes.reset(tx, node.key)
-        if node.plan.kind is NodeKind.FAN_OUT and node.progress.state is not NodeState.SKIPPED:
+        if node.plan.source and node.progress.state is not NodeState.SKIPPED:
             if _lacks_items(tx, node, lost):
                 damaged.add(node.plan.name)
                 changes.reset(tx, node.key)
             elif node.progress.sealed:
                 continue
-            if _lost_spans(tx, producer := by_name[node.plan.after[0]], Role.PARTS, lost):
+            if _lost_spans(tx, producer := by_name[node.plan.source], Role.PARTS, lost):
                 damaged.add(producer.plan.name)
     if damaged:
         _reopen(tx, nodes, queries.load_summary(tx, run).nodes, damaged)
@@ -78,7 +78,7 @@ def _reopen(
 
 def _reads(node: NodeRecord) -> Sequence[str]:
     """Return the steps whose results this one reads when it runs."""
-    is_to_expand = node.plan.kind is NodeKind.FAN_OUT and not node.progress.sealed
+    is_to_expand = node.plan.source and not node.progress.sealed
     return node.plan.after if is_to_expand else node.plan.inputs
 
 

@@ -52,15 +52,25 @@ CREATE TABLE nodes (
 );
 
 -- Since format 2, `size` is also set for a blob, and `checksum` is a CRC-32, or -1 once that has
--- failed. It is written here as the migration's ALTER TABLE writes it.
+-- failed. The last two columns are written here as the migration's ALTER TABLE writes them.
+-- With `is_flat`, `data` has the offset of each child's values among the parcel's `value_blocks`.
 CREATE TABLE parcels (
     key INTEGER PRIMARY KEY AUTOINCREMENT,  -- rises with time, which keeps snapshots frozen
     blob TEXT,                              -- the name of a blob, or of a pack
     offset INTEGER,                         -- this and size: where in a pack the data lies
     size INTEGER,
     data BLOB                               -- NULL if it is in a pack
-, checksum INTEGER);
+, checksum INTEGER, is_flat INTEGER);
 CREATE INDEX parcels_with_blobs ON parcels (blob) WHERE blob IS NOT NULL;
+
+-- The values of the flattened children whose results are the parcel `owner`, numbered from 0.
+CREATE TABLE value_blocks (
+    owner INTEGER NOT NULL REFERENCES parcels ON DELETE CASCADE,
+    start INTEGER NOT NULL,
+    stop INTEGER NOT NULL,
+    parcel INTEGER NOT NULL UNIQUE,
+    PRIMARY KEY (owner, start)
+) WITHOUT ROWID;
 
 CREATE TABLE code (
     run INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE,
@@ -155,6 +165,11 @@ CREATE TABLE folder_entries (
 );
 
 CREATE TRIGGER drop_span_parcel AFTER DELETE ON spans
+WHEN NOT EXISTS (SELECT 1 FROM spans WHERE parcel = old.parcel)
+AND NOT EXISTS (SELECT 1 FROM value_blocks WHERE parcel = old.parcel)
+BEGIN DELETE FROM parcels WHERE key = old.parcel; END;
+
+CREATE TRIGGER drop_value_parcel AFTER DELETE ON value_blocks
 WHEN NOT EXISTS (SELECT 1 FROM spans WHERE parcel = old.parcel)
 BEGIN DELETE FROM parcels WHERE key = old.parcel; END;
 

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from flexiq_mp._model.payloads import ErrorRecord, Payload
+from flexiq_mp._model.payloads import Block, ErrorRecord, Payload
 from flexiq_mp._pickling.layout import checksum_of, open_payload
 from flexiq_mp._store.blob_store import PACK, FileBlobStore, Place, TempBlobStore
 
@@ -86,6 +86,8 @@ class Transaction:
 
         Code is never packed: it is often replaced, and would leave holes.
         """
+        if payloads and payloads[0].values is not None:
+            return [self._put_flattened(run, payload) for payload in payloads]
         contents = [payload.data for payload in payloads if not payload.blob]
         if sum(map(len, contents)) < self.blob_store.worth_packing:
             return [self.put(run, payload) for payload in payloads]
@@ -110,6 +112,36 @@ class Transaction:
             for payload in payloads
         ]
 
+    def _put_flattened(self, run: int, payload: Payload) -> int:
+        """Store flattened children's offsets in a row, and each block of values as a parcel."""
+        values = payload.values or ()
+        keys = self.put_blocks(run, [block.payload for block in values])
+        owner = self.put(run, payload._replace(values=None))
+        self.run("UPDATE parcels SET is_flat = 1 WHERE key = ?", owner)
+        self.connection.executemany(
+            "INSERT INTO value_blocks VALUES (?, ?, ?, ?)",
+            [
+                (owner, block.start, block.stop, key)
+                for block, key in zip(values, keys, strict=True)
+            ],
+        )
+        return owner
+
+    def value_blocks(self, owner: int) -> list[tuple[int, int, int]]:
+        """Return the start, stop and parcel of each block of flattened children's values."""
+        return self.rows(
+            "SELECT start, stop, parcel FROM value_blocks WHERE owner = ? ORDER BY start", owner
+        )
+
+    def _with_values(self, key: int, payload: Payload) -> Payload:
+        """Add the values to flattened children's payload, which is lost if any of them is."""
+        values = [
+            Block(start, stop, start, self.get(parcel))
+            for start, stop, parcel in self.value_blocks(key)
+        ]
+        lost = (block.payload for block in values if block.payload.lost)
+        return next(lost, payload._replace(values=values))
+
     def _checksum(self, payload: Payload) -> int | None:
         """Return the checksum to store. Only some code and small errors come without one."""
         if payload.checksum is None and self.blob_store.is_durable:
@@ -118,8 +150,8 @@ class Transaction:
 
     def get(self, key: int) -> Payload:
         """Load a payload. If it is damaged, the payload is empty and says why in `lost`."""
-        data, name, offset, size, checksum = self.row(
-            "SELECT data, blob, offset, size, checksum FROM parcels WHERE key = ?", key
+        data, name, offset, size, checksum, is_flat = self.row(
+            "SELECT data, blob, offset, size, checksum, is_flat FROM parcels WHERE key = ?", key
         )
         if name is not None and (damage := self.damage(name, offset, size)):
             return Payload(b"", lost=damage)
@@ -133,7 +165,7 @@ class Transaction:
         if checksum == _FAILED or (is_compared and checksum_of(payload) != checksum):
             where = f"the store's file {name}" if name else "a row of the store"
             return Payload(b"", lost=f"{where} is damaged: it fails its checksum", checksum=_FAILED)
-        return payload
+        return self._with_values(key, payload) if is_flat else payload
 
     def check(self, key: int) -> bool:
         """Tell whether a payload is intact, and record it if its checksum does not match."""

@@ -20,10 +20,10 @@ def with_kwargs(fn: Callable[..., Any], kwargs: Mapping[str, Any] | None) -> Any
     return (fn, (), dict(kwargs)) if kwargs else fn
 
 
-def bound(stored: Any) -> Callable[..., Any]:
+def bound(stored: Any, *, finishes: bool = True) -> Callable[..., Any]:
     """Return the function to call for what `with_kwargs` gave. It returns finished results.
 
-    A plain function without `kwargs` is returned as it is.
+    A plain function without `kwargs` is returned as it is. Without `finishes`, so are results.
     """
     fn, _, kwargs = stored if type(stored) is tuple else (stored, (), None)
     # Not a partial, under which an item's own keyword would silently win.
@@ -31,7 +31,7 @@ def bound(stored: Any) -> Callable[..., Any]:
     flags = _code_flags(fn)
     if flags & _ASYNC:
         import flexiq_mp._worker.event_loop  # noqa: F401  Now, so that no item's timeout counts it.
-    if flags & (_GENERATOR | _ASYNC):
+    if finishes and flags & (_GENERATOR | _ASYNC):
         return lambda *args, **own: finished(call(*args, **own))
     return call
 

@@ -163,6 +163,11 @@ class FileTracker:
         """Make the paths among these arguments the running item's own."""
         self._name(paths_in(arguments))
 
+    def share_paths_in(self, arguments: Iterable[Any]) -> None:
+        """Make the paths among these arguments, which all items get, shared files."""
+        named = paths_in(arguments)
+        self._share_named(path for path in named if named[path] or os.path.exists(path))
+
     def _name(self, named: Named) -> None:
         with self._lock:
             own = self._current().named

@@ -36,6 +36,7 @@ class _PendingResults:
         self._serializer = task.serializer
         self._files = task.files
         self._adapter = task.adapter
+        self._flattener = task.flattener
         self._first = start  # the index of values[0]
         self._new_faults: list[FailedAttempt] = []
         self._packed_to = start
@@ -100,6 +101,8 @@ class _PendingResults:
                 start += 1
 
     def _blocks_of(self, values: list[Any], start: int, common: type | None) -> Iterable[Block]:
+        if self._flattener:
+            return self._flattener.pack(values, start)
         if self._adapter and (packed := self._adapter.pack(values)) is not None:
             return [self._serializer.packed_block(packed, start)]
         return self._serializer.blocks(compact(values, common), start, snapshots=True)

@@ -1,4 +1,4 @@
-"""Calls a plain step or a fan-in, and splits a producer's result into a fan-out's items."""
+"""Gives steps the results that they refer to, and splits a producer's into a fan-out's items."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from flexiq_mp._ipc.messages import TaskSpec
 from flexiq_mp._model.payloads import Block, NodeResults
 from flexiq_mp._model.references import replace_references
-from flexiq_mp._pickling.results import gather
+from flexiq_mp._pickling.results import gather_values
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._worker.call_shapes import awaited, finished
 from flexiq_mp.errors import WorkflowError
@@ -29,12 +29,12 @@ def call_step(
     """Call a step on its inputs. Return its result, and its parts if a fan-out follows."""
     results = {}
     for node in inputs:
-        values, _ = gather(serializer, node)
+        values, _ = gather_values(serializer, node)
         results[node.step] = values if node.has_children or task.kind == "fan_in" else values[0]
     # Loaded for each attempt, so that a retry sees its arguments as they were given.
     fn, args, kwargs = serializer.load(task.function)
     after_load()
-    args, kwargs = replace_references((args, kwargs), results.__getitem__)
+    args, kwargs = replace_references((args, kwargs), lambda each: results[each.name])
     if files:
         given = {id(each): each for each in (*args, *kwargs.values(), *results.values())}
         files.name_paths_in(given.values())
@@ -42,12 +42,28 @@ def call_step(
     if task.part_limit is None:
         return finished(value), None
     value = awaited(value, task.part_limit + 1)
-    serializer.streams.is_sending_items = True
+    serializer.streams.start_sending_items()
     try:
         return _split_into_parts(serializer, value, task.part_limit)
     finally:
-        serializer.streams.is_sending_items = False
-        serializer.streams.forget_items()
+        serializer.streams.stop_sending_items()
+
+
+def with_results(
+    serializer: Serializer, task: TaskSpec, kwargs: dict[str, Any], files: FileTracker | None
+) -> dict[str, Any]:
+    """Return a fan-out's `kwargs` with each `result_of` replaced. Their paths become shared."""
+    results = {}
+    for node in task.inputs:
+        values, failures = gather_values(serializer, node)
+        if failures:  # It cannot be unpickled.
+            raise failures[0].exception
+        results[node.step] = values if node.has_children else values[0]
+    serializer.streams.adopt(results.values())
+    kwargs = dict(replace_references(kwargs, lambda each: results[each.name]))
+    if files:
+        files.share_paths_in([*kwargs.values(), *results.values()])
+    return kwargs
 
 
 def _split_into_parts(
@@ -57,7 +73,7 @@ def _split_into_parts(
 
     An iterator is used up by this, so the list of its items is stored in its place.
     """
-    if not _is_list_like(value):
+    if not is_list_like(value):
         return value, f"it is of type {type(value).__name__}, and a list is needed"
     too_many = f"it has more than max_children={limit} items"
     if isinstance(value, list | tuple | range):
@@ -74,7 +90,7 @@ def _split_into_parts(
     return value, parts
 
 
-def _is_list_like(value: Any) -> bool:
+def is_list_like(value: Any) -> bool:
     # Iterating a data frame would give its column names.
     if isinstance(value, str | bytes | bytearray | Mapping | Set) or hasattr(value, "columns"):
         return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
@@ -16,10 +17,11 @@ from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._worker import capture, global_streams
 from flexiq_mp._worker.call_shapes import bound, starred
 from flexiq_mp._worker.item_rng import RunningBatch
-from flexiq_mp.errors import SerializationError
+from flexiq_mp.errors import SerializationError, StoreError
 
 if TYPE_CHECKING:
     from flexiq_mp._worker.file_tracker import FileTracker
+    from flexiq_mp._worker.flatten import Flattener
 
 _STEP_KINDS = ("step", "fan_in")
 SALT = "flexiq_mp:salt"  # a definition, in a run that has an initializer
@@ -59,11 +61,14 @@ class LoadedTask:
         self.streams = serializer.streams
         self.streams.start_task(is_for_futures=spec.kind == "calls")
         self.parts: Sequence[Block] | str | None = None
+        self.flattener: Flattener | None = None
         self.call = self._call_step if self.is_step else self._item_call(function)
         self.ready_result: Any = None  # of one item of a group, on its way through the adapter
         adapted = (lambda _: self.ready_result) if spec.takes_groups else self.call
         self.adapter = spec.wrapper(adapted) if spec.wrapper else None
         self.safe_type = self.adapter.safe_type if self.adapter else None
+        if self.flattener:
+            self.safe_type = list
         # A map's node is named after its function, and renaming that should change nothing.
         self._step = "" if spec.kind.endswith("map") else spec.step
         self._seed_globals: Callable[[int], None] | None = None
@@ -82,6 +87,7 @@ class LoadedTask:
         self._decoded: tuple[Sequence[Any], dict[int, BaseException]] = (), {}
         self._unused_from = 0
         self._skipped: object = None
+        self._shared: dict[int, Any] = {}  # by the id of a payload; see `_take_shared`
 
     def _salt_initialized(self) -> None:
         """Mix the salt into the seeds of the generators that the initializer made, once."""
@@ -141,6 +147,9 @@ class LoadedTask:
         self._start = start
         if block is None:
             return [batch.inputs], {}
+        if block is batch.blocks[0] and (self._shared or len(batch.blocks) > 1):
+            uses = Counter(id(each.payload) for each in batch.blocks if each)
+            self._shared = {key: None for key, count in uses.items() if count > 1}
         skipped = batch.skipped.get(block.start) if batch.skipped else None
         # An item that ran before may have been changed by that attempt.
         if block is not self._block or start < self._unused_from or skipped != self._skipped:
@@ -149,13 +158,35 @@ class LoadedTask:
                 from flexiq_mp._worker.stepwise import stepwise_unpickler
 
                 unpickler = stepwise_unpickler(page, skipped)
-            self._block, self._decoded = block, self.serializer.unpack(block, unpickler)
-            self._repeated = self.streams.take_repeated()
+            self._block = block
+            if unpickler or not self._take_shared(block):
+                self._decoded = self.serializer.unpack(block, unpickler)
+                self._repeated = self.streams.take_repeated()
         self.separate_global_streams()
         values, broken = self._decoded
         self._unused_from = stop = min(block.stop, stop)
         is_whole = stop - start == len(values)
         return values if is_whole else values[start - block.start : stop - block.start], broken
+
+    def _take_shared(self, block: Block) -> bool:
+        """Take a block's items from a payload that the batch has several times, if that is so.
+
+        Skipped failures and reruns cut a payload into many blocks, and it is unpickled only once.
+        """
+        if (key := id(block.payload)) not in self._shared:
+            return False
+        if (entry := self._shared[key]) is None:
+            try:
+                whole = self.serializer.unpack_all(block.payload)
+            except (SerializationError, StoreError):
+                return False
+            entry = self._shared[key] = *whole, self.streams.take_repeated()
+        (values, broken, self._repeated), (start, stop, origin, _) = entry, block
+        self._decoded = (
+            values[start - origin : stop - origin],
+            {origin + at: error for at, error in broken.items() if start <= origin + at < stop},
+        )
+        return True
 
     def prepare(self, items: Sequence[Any]) -> tuple[Sequence[Any], Callable[[Any], Any]]:
         """Return an argument for each of these items, and the function to call on each."""
@@ -178,5 +209,15 @@ class LoadedTask:
             from flexiq_mp._worker.calls import Calls
 
             return Calls(serializer, self.separate_global_streams).call
-        fn = bound(serializer.load(spec.function) if function is None else function)
+        stored = serializer.load(spec.function) if function is None else function
+        if spec.kind == "fan_out" and type(stored) is tuple:
+            from flexiq_mp._worker.steps import with_results
+
+            stored = stored[0], (), with_results(serializer, spec, stored[2], self.files)
+        fn = bound(stored, finishes=not spec.flatten)
+        if spec.flatten:
+            from flexiq_mp._worker.flatten import Flattener
+
+            self.flattener = Flattener(serializer, spec.step, fn)
+            return self.flattener.call
         return starred(fn) if spec.kind == "starmap" else fn

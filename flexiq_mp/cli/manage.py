@@ -118,7 +118,7 @@ def resume(
                 print_notice(row_counts([run.result()]))
             except BaseException as error:
                 return explain(error, run)
-        elif status.state != "completed":
+        else:  # A completed run has errors too, if a fan-out tolerated them.
             for report in errors_of(run, 1):
                 print_notice(str(report))
     print_notice(headline(run_id, status.state, status.error))

@@ -1,12 +1,22 @@
 """The real engine and a real store, with a pool and a clock that a test moves by hand."""
 
 import json
+import pickle
 import random
+from itertools import accumulate, pairwise
 
 from flexiq_mp._coordinator.engine import Engine
 from flexiq_mp._coordinator.session import RunConfig, RunSession
-from flexiq_mp._model.payloads import Block, ErrorRecord, FailedAttempt, Payload
+from flexiq_mp._model.payloads import (
+    Block,
+    ErrorRecord,
+    FailedAttempt,
+    Payload,
+    flattened_payload,
+    value_offsets,
+)
 from flexiq_mp._model.records import RunSpec
+from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._pool.protocol import BatchResult
 from flexiq_mp._scheduling.dispatcher import Dispatcher
 from flexiq_mp._store.claims import Claim
@@ -16,11 +26,28 @@ def block_of(start, values):
     return Block(start, start + len(values), start, Payload(json.dumps(values).encode()))
 
 
+def flattened_block(start, children):
+    """The results of children that each have a list of values, which lie in blocks of up to 3."""
+    values = [value for child in children for value in child]
+    offsets = [*accumulate(map(len, children), initial=0)]
+    cut = [block_of(at, values[at : at + 3]) for at in range(0, len(values), 3)]
+    return Block(start, start + len(children), start, flattened_payload(offsets, cut))
+
+
+def _decoded(payload):
+    if payload.values is not None:
+        values = [*values_of(payload.values).values()]
+        return [values[low:high] for low, high in pairwise(value_offsets(payload.data))]
+    if payload.data.startswith(pickle.PROTO):  # The store has made these.
+        return [f"failed {each.name}" for each in Serializer.caller().unpack_all(payload)[0]]
+    return json.loads(payload.data)
+
+
 def values_of(blocks):
     """By index. Fails if two blocks claim one."""
     found = {}
     for block in blocks:
-        values = json.loads(block.payload.data)
+        values = _decoded(block.payload)
         for index in range(block.start, block.stop):
             assert index not in found
             found[index] = values[index - block.origin]
@@ -104,6 +131,10 @@ class Simulation:
                     FailedAttempt(held.start, ErrorRecord("ValueError", "no"), verdict == "crash")
                 )
             held.start += 1
+        if results and held.batch.task.flatten:  # They share a payload, with gaps for failures.
+            found, first = values_of(results), results[0].start
+            whole = flattened_block(first, [found.get(at, []) for at in range(first, held.start)])
+            results = [whole._replace(start=each.start, stop=each.stop) for each in results]
         keep = held.start if final else min(held.start + 1, held.stop)
         returned = [(keep, held.stop)] if keep < held.stop else []
         held.stop = keep

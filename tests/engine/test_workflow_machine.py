@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from flexiq_mp import Throttle, Workflow
+from flexiq_mp import Throttle, Workflow, result_of
 from flexiq_mp._model.records import NodeKind, Role, RunKind
 from flexiq_mp._scheduling.tracker import Tracker
 from flexiq_mp._store import blocks, queries, status_queries
@@ -34,7 +34,17 @@ def graphs(draw):
         kind = draw(st.sampled_from(["fan_in"] * 2 * bool(fan_outs) + ["fan_out", "step"]))
         condition = draw(st.sampled_from(["on_success", "on_success", "always", "on_failure"]))
         if kind == "fan_out":
-            workflow.fan_out(name, print, after=draw(st.sampled_from(earlier)), **options)
+            workflow.fan_out(
+                name,
+                print,
+                after=draw(st.sampled_from(earlier + fan_outs)),
+                kwargs={
+                    n: result_of(n) for n in draw(st.sets(st.sampled_from(earlier), max_size=1))
+                },
+                flatten=draw(st.booleans()),
+                on_error=draw(st.sampled_from(["raise", "skip", "collect"])),
+                **options,
+            )
         elif kind == "fan_in":
             after = draw(st.sampled_from(fan_outs))
             workflow.fan_in(name, print, after=after, condition=condition, **options)
@@ -58,18 +68,41 @@ class Machine(RuleBasedStateMachine):
         self.succeeded, self.charged = Counter(), Counter()
         self.sim.turn()
 
+    def answer(self, name, index):
+        """What an item returns. A flattened child has up to 2 values, and sometimes 4."""
+        count = (0, 1, 2, 1, 4, 0, 0)[index % 7]
+        return [[index, at] for at in range(count)] if self.plans[name].flatten else index
+
+    def items_of(self, plan):
+        """A fan-out's items, by the plain loop over its source's outcomes."""
+        source = self.plans[plan.source]
+        if not source.kind.has_children:
+            return [*range(self.width)]
+        items = []
+        for index in range(len(self.items_of(source))):
+            if self.succeeded[source.name, index]:
+                answer = self.answer(source.name, index)
+                items += answer if source.flatten else [answer]
+            elif source.on_error != "skip":
+                items.append(f"failed {source.name}[{index}]")
+        return items
+
     def result_of(self, batch, index):
         plan = self.plans[batch.task.step]
         if plan.kind is NodeKind.FAN_OUT:
-            assert values_of(batch.blocks)[index] == index
-        for outcomes in batch.inputs:
-            found = values_of(outcomes.results)
-            assert list(found.items()) == [(at, at) for at in sorted(found)], "in item order"
+            assert values_of(batch.blocks)[index] == self.items_of(plan)[index]
+        inputs = [*batch.inputs, *batch.task.inputs]
+        assert [outcomes.step for outcomes in inputs] == [*plan.inputs]
+        for outcomes in inputs:
+            found, source = values_of(outcomes.results), self.plans[outcomes.step]
+            expected = [(at, self.answer(source.name, at)) for at in sorted(found)]
+            assert list(found.items()) == expected, "in item order"
             if outcomes.has_children:
                 dead = [letter.at for letter in outcomes.dead]
-                assert sorted([*found, *dead]) == list(range(self.width)), "every child settled"
-                assert not dead or plan.condition != "on_success"
-        return index
+                count = len(self.items_of(source))
+                assert sorted([*found, *dead]) == list(range(count)), "every child settled"
+                assert not dead or plan.condition != "on_success" or source.on_error != "raise"
+        return self.answer(plan.name, index)
 
     def report(self, slot, verdicts, final):
         batch = self.sim.pool.held[slot][0].batch
@@ -108,7 +141,8 @@ class Machine(RuleBasedStateMachine):
         before = status_queries.status(self.store, self.key).steps
         redone = set()
         for name, plan in self.plans.items():
-            if before[name].state == "failed" or redone.intersection(plan.after):
+            has_failed = before[name].state == "failed" or before[name].failed
+            if has_failed or redone.intersection(plan.after):
                 redone.add(name)
         wiped = {name for name in redone if redone.intersection(self.plans[name].after)}
         self.succeeded = Counter({k: n for k, n in self.succeeded.items() if k[0] not in wiped})
@@ -166,11 +200,11 @@ class Machine(RuleBasedStateMachine):
                 tainted.add(plan.name)
             runs = {"on_success": set(before) <= {"completed"}, "on_failure": plan.name in tainted}
             assert (state != "skipped") == runs.get(plan.condition, True)
-            done = values_of(self.store.read(blocks.blocks, node.key, Role.RESULTS, 0, 99))
-            count = 0 if state == "skipped" else self.width if plan.kind.has_children else 1
+            done = values_of(self.store.read(blocks.blocks, node.key, Role.RESULTS, 0, 9999))
+            count = 0 if state == "skipped" else len(self.items_of(plan)) if plan.source else 1
             assert sorted([*done, *node.dead]) == list(range(count)), "one outcome for each item"
             assert set(done) == {at for step, at in self.succeeded if step == plan.name}
-            assert (state == "failed") == bool(node.dead)
+            assert (state == "failed") == bool(node.dead and plan.on_error == "raise")
         failed = [name for name, step in status.steps.items() if step.state == "failed"]
         assert (status.state, status.failed_step) == (
             ("failed", failed[0]) if failed else ("completed", None)
