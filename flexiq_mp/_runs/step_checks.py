@@ -66,9 +66,7 @@ def set_aside(
             unsettled.add(name)
     for name in reversed(reopened):  # A step copies its inputs before they are taken out.
         node = as_run[name]
-        # Nothing tells which of a fan-out's shared files its old arguments named.
-        has_shared = node.plan.kind.has_children and file_notes.shared_of(tx, node.key)
-        if name in unusable or (name in outdated and has_shared):
+        if name in unusable:
             runs.forget_kept(tx, node.key)
         else:
             _keep(tx, run, node, as_run, outdated.get(name) or form_of(fingerprint, name))
@@ -115,7 +113,9 @@ def check_step(claim: Claim, serializer: Serializer | None, key: int) -> Reuse:
     form = form_of(store.read(queries.fingerprint, claim.run), node.plan.name)
     usable = _usable_generations(store, reader, key, form, _compared_inputs(node, nodes))
     if node.plan.kind.has_children:
-        if checks_files and files.changed_shared():  # An earlier step has rewritten it.
+        # Shared files may have come from old arguments, or been rewritten by an earlier step.
+        are_others = not usable and store.read(file_notes.shared_of, key)
+        if are_others or (checks_files and files.changed_shared()):
             claim.write(lambda tx, _: runs.forget_kept(tx, key))
         matcher = Matcher(store, key, reader, files, usable)
         matcher.checks_files = checks_files

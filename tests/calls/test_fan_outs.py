@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from support import note, notes
+from support import notes
 
 import flexiq_mp as fq
 
@@ -32,6 +32,12 @@ def executor(request):
 
 def over(items):
     return fq.Workflow("w").step("items", list, args=(items,))
+
+
+def note(name, value=""):
+    """Unlike the usual one, this reads no file, which would count as an input."""
+    with open(name, "a", encoding="utf-8") as file:
+        file.write(f"{value}\n")
 
 
 def ran(name):
