@@ -20,7 +20,7 @@ _MIN_VALUES_FOR_OWN_BLOCKS = 128
 class Flattener:
     """Calls the children of a fan-out with `flatten=True`, and packs what they return.
 
-    `call` gives the item loop a list in place of a snapshot. That holds either the snapshots of
+    `freeze` gives the item loop a list in place of a snapshot. That holds either the snapshots of
     the child's values, or their blocks, numbered from 0.
     """
 
@@ -30,7 +30,10 @@ class Flattener:
         self._fn = fn
 
     def call(self, item: Any) -> list[Any]:
-        values = self._fn(item)
+        return self.freeze(self._fn(item))
+
+    def freeze(self, values: Any) -> list[Any]:
+        """Take a child's values as they are now, or raise if it returned something else."""
         is_sequence = type(values) in (list, tuple, range)
         if not is_sequence and not is_list_like(values := awaited(values)):
             raise WorkflowError(
@@ -49,7 +52,7 @@ class Flattener:
             streams.stop_sending_items()
 
     def pack(self, children: Sequence[list[Any] | None], start: int) -> Iterator[Block]:
-        """Yield the results' blocks for what `call` gave, where a failed child has None."""
+        """Yield the results' blocks for what `freeze` gave, where a failed child has None."""
         for at in range(0, len(children), MAX_VALUES):
             part = children[at : at + MAX_VALUES]
             offsets = list(accumulate(map(_count, part), initial=0))

@@ -89,7 +89,8 @@ class GroupLoop(ItemLoop):
             self.fatal = self._describe(error)
             return
         task, results, adapter = self._task, self._results, self._task.adapter
-        snapshot, safe_type = task.serializer.snapshot, task.safe_type
+        snapshot = task.flattener.freeze if task.flattener else task.serializer.snapshot
+        safe_type = task.safe_type
         for task.ready_result, (call, argument) in zip(values, self._calls(pieces), strict=True):
             try:
                 value = call(argument) if adapter and call is not adapter.fn else task.ready_result

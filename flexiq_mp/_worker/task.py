@@ -67,7 +67,7 @@ class LoadedTask:
         adapted = (lambda _: self.ready_result) if spec.takes_groups else self.call
         self.adapter = spec.wrapper(adapted) if spec.wrapper else None
         self.safe_type = self.adapter.safe_type if self.adapter else None
-        if self.flattener:
+        if self.flattener and not spec.takes_groups:
             self.safe_type = list
         # A map's node is named after its function, and renaming that should change nothing.
         self._step = "" if spec.kind.endswith("map") else spec.step
@@ -150,6 +150,8 @@ class LoadedTask:
         if block is batch.blocks[0] and (self._shared or len(batch.blocks) > 1):
             uses = Counter(id(each.payload) for each in batch.blocks if each)
             self._shared = {key: None for key, count in uses.items() if count > 1}
+        elif self._shared and start < self._unused_from:
+            self._shared = dict.fromkeys(self._shared)
         skipped = batch.skipped.get(block.start) if batch.skipped else None
         # An item that ran before may have been changed by that attempt.
         if block is not self._block or start < self._unused_from or skipped != self._skipped:
@@ -219,5 +221,5 @@ class LoadedTask:
             from flexiq_mp._worker.flatten import Flattener
 
             self.flattener = Flattener(serializer, spec.step, fn)
-            return self.flattener.call
+            return fn if spec.takes_groups else self.flattener.call
         return starred(fn) if spec.kind == "starmap" else fn

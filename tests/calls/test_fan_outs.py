@@ -190,6 +190,19 @@ def test_many_skipped_children_leave_the_others_in_order(pool):
     assert pool.submit_workflow(workflow).result() == [n for n in range(3_000) if n % 7]
 
 
+def test_batches_flatten_and_a_halved_one_gets_fresh_items(executor):
+    def firsts(pairs):
+        popped = [pair.pop(0) for pair in pairs]
+        return [[n] * (n % 3) if n != 8 else None for n in popped if 1 / (n - 5)]
+
+    workflow = over(range(20)).fan_out(
+        "kept", lambda n: [n, 1 // (n % 4 - 3)], after="items", on_error="skip"
+    )
+    workflow.fan_out("first", firsts, after="kept", batch_size=6, flatten=True, on_error="skip")
+    expected = [n for n in range(20) for _ in range(n % 3) if n % 4 != 3 and n not in (5, 8)]
+    assert executor.submit_workflow(workflow).result() == expected
+
+
 def pipeline(names, on_error="skip", factor=1):
     def parse(name):
         note("parsed", name)
@@ -350,7 +363,7 @@ def test_bad_options_are_refused(options, message):
 def test_a_step_keeps_its_result_until_new_arguments_have_succeeded(durable):
     def rerun(text):
         workflow = fq.Workflow("w").step("a", lambda t: [int(t), note("ran")][:1], args=(text,))
-        workflow.fan_out("b", lambda n: (note("ran") and 0) or n, after="a")
+        workflow.fan_out("b", lambda n: note("ran") or n, after="a")
         return durable.submit_workflow(workflow, run_id="r").result()
 
     assert rerun("1") == [1]
