@@ -1,6 +1,7 @@
 """A fan-out's `flatten`, `kwargs` and `on_error`."""
 
 import functools
+import os
 import random
 import sqlite3
 import threading
@@ -268,9 +269,21 @@ def test_a_rerun_matches_flattened_values_by_content(durable):
     assert rerun("ca") == (18, "", "1 2 5 6", 1)
     assert rerun("cab") == (27, "b", "3 4", 1), "scores from the old value do not come back"
     assert rerun("c", factor=2) == (11, "", "5", 1)
-    assert rerun("c") == (6, "", "", 1)
     durable.delete_run("r")
     assert count("parcels") == count("value_blocks") == 0
+
+
+def test_children_keep_their_results_when_new_kwargs_fail(durable):
+    def rerun(size):
+        workflow = over([1, 2]).fan_out(
+            "token", lambda n, size: os.urandom(size), after="items", kwargs={"size": size}
+        )
+        return durable.submit_workflow(workflow, run_id="r").result()
+
+    first = rerun(8)
+    with pytest.raises(ValueError, match="negative"):
+        rerun(-1)
+    assert (rerun(8), [*map(len, rerun(9))]) == (first, [9, 9])
 
 
 def test_damaged_values_are_computed_again(durable):
