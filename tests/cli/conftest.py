@@ -1,11 +1,17 @@
+import contextlib
+import io
 import json
 import os
 import subprocess
+import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from support import start_python
+
+from flexiq_mp.cli.app import execute
 
 
 class Command:
@@ -31,6 +37,24 @@ class Command:
 
     def json(self, *args):
         return json.loads(self(*args, "--json")[0])
+
+
+class InlineCommand(Command):
+    """Runs a command in this process. It is quicker, but only for those that load no tasks."""
+
+    def __call__(self, *args, code=0):
+        with (
+            mock.patch.object(sys, "argv", ["flexiq-mp", *map(str, args)]),
+            contextlib.redirect_stdout(io.StringIO()) as out,
+            contextlib.redirect_stderr(io.StringIO()) as err,
+        ):
+            assert execute() == code, f"{out.getvalue()}\n{err.getvalue()}"
+        return out.getvalue(), err.getvalue()
+
+
+@pytest.fixture
+def inline():
+    return InlineCommand()
 
 
 @pytest.fixture

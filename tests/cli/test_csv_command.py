@@ -237,14 +237,14 @@ def test_a_job_killed_at_random_points_ends_with_the_same_bytes(cli, write):
     ("name", "output", "run_id"),
     [("SIGINT", "out.csv", "job"), (STOP, "out/", "job/in.csv")],
 )
-def test_a_signal_keeps_finished_rows_and_charges_none(cli, write, name, output, run_id):
+def test_a_signal_keeps_finished_rows_and_charges_none(cli, inline, write, name, output, run_id):
     command = ["csv", write("job.py", HELD) + ":held", write("in.csv", numbers(4)), "-o", output]
     process = cli.start(*command, "--run-id", "job", "--workers", 1, **INTERRUPTIBLE)
     wait_for_file("holding")
     wait_until(lambda: kit.completed(".flexiq_mp/store.db") == 3)
     send_signal(process.pid, name)
     assert cli.finish(process, 130)[1].strip() == "flexiq-mp: interrupted"
-    status = cli.json("status", run_id)
+    status = inline.json("status", run_id)
     assert (status["state"], status["completed"]) == ("interrupted", 3)
     assert status["steps"]["held"]["attempts"] == 3
     write("go", "")

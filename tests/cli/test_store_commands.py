@@ -19,11 +19,13 @@ def run_ids(cli):
     return [run["id"] for run in cli.json("runs")]
 
 
-def test_no_command_that_reads_creates_a_store(cli):
-    assert cli.json("runs") == []
-    assert "deleted 0 runs" in cli("prune", "--older-than", "1d")[1]
-    assert "there is no store at typo.db" in cli("runs", "--store", "typo.db", code=2)[1]
-    for name in ("status", "failures", "report", "resume", "cancel", "delete"):
+def test_no_command_that_reads_creates_a_store(cli, inline):
+    assert inline.json("runs") == []
+    assert "deleted 0 runs" in inline("prune", "--older-than", "1d")[1]
+    assert "there is no store at typo.db" in inline("runs", "--store", "typo.db", code=2)[1]
+    for name in ("status", "report", "cancel", "delete"):
+        assert "there is no store" in inline(name, "job", code=2)[1]
+    for name in ("failures", "resume"):
         assert "there is no store" in cli(name, "job", code=2)[1]
     assert os.listdir() == []
 
@@ -96,19 +98,19 @@ def test_resume_refuses_an_iterator_that_was_never_drained(cli):
     assert "run the script again" in cli("resume", "endless", code=1)[1]
 
 
-def test_a_live_run_can_only_be_cancelled(cli):
+def test_a_live_run_can_only_be_cancelled(cli, inline):
     with start_script(LIVE) as script:
         wait_for_file("holding")
         assert f"live process {script.pid}" in cli("resume", "live", code=1)[1]
-        assert f"live process {script.pid}" in cli("delete", "live", code=1)[1]
-        assert cli("prune", "--older-than", "0s")[0] == ""
+        assert f"live process {script.pid}" in inline("delete", "live", code=1)[1]
+        assert inline("prune", "--older-than", "0s")[0] == ""
         assert "is cancelled" in cli("cancel", "live")[1]
         _, err = cli("delete", "other", "live", code=2)
         script.communicate()
-    assert "no run 'other'" in err and run_ids(cli) == []
+    assert "no run 'other'" in err and run_ids(inline) == []
 
 
-def test_prune_removes_only_runs_that_ended_long_ago(cli):
+def test_prune_removes_only_runs_that_ended_long_ago(inline):
     with fq.Executor(workers=0) as executor:
         for run_id in ("old", "new"):
             executor.submit_map(bytes, [50_000] * 40 if run_id == "old" else [1], run_id=run_id)
@@ -117,12 +119,12 @@ def test_prune_removes_only_runs_that_ended_long_ago(cli):
     with closing(sqlite3.connect(".flexiq_mp/store.db")) as database, database:
         database.execute("UPDATE runs SET created_at = created_at - 30 * 86400")
         database.execute("UPDATE runs SET finished_at = finished_at - 8 * 86400 WHERE id = 'old'")
-    assert cli("prune", "--older-than", "2w")[0] == ""
-    assert cli("prune", "--older-than", "7d")[0] == "old\n"
-    assert run_ids(cli) == ["new", "waiting"]
+    assert inline("prune", "--older-than", "2w")[0] == ""
+    assert inline("prune", "--older-than", "7d")[0] == "old\n"
+    assert run_ids(inline) == ["new", "waiting"]
     assert sum(path.stat().st_size for path in Path().rglob("*") if path.is_file()) < 1_000_000
 
 
 @pytest.mark.parametrize("age", ["7", "-1d"])
-def test_an_age_needs_its_unit(cli, age):
-    assert "is not an age" in cli("prune", "--older-than", age, code=2)[1]
+def test_an_age_needs_its_unit(inline, age):
+    assert "is not an age" in inline("prune", "--older-than", age, code=2)[1]

@@ -39,7 +39,7 @@ def gated(gate):
     return task
 
 
-def test_a_later_worker_elsewhere_runs_a_workflow(cli, write):
+def test_a_later_worker_elsewhere_runs_a_workflow(cli, inline, write):
     steps = """
         from support import note, wait_for_file
 
@@ -56,11 +56,11 @@ def test_a_later_worker_elsewhere_runs_a_workflow(cli, write):
         flow = flow.fan_out("square", steps.square, after="seed").fan_in("sum", sum, after="square")
         fq.Client("jobs.db").submit_workflow(flow, run_id="flow")
     """)
-    assert cli.json("status", "flow", *STORE)["state"] == "pending"
+    assert inline.json("status", "flow", *STORE)["state"] == "pending"
     os.mkdir("elsewhere")
     worker = cli.start("worker", "--store", "../jobs.db", "--drain", cwd="elsewhere")
     wait_for_file("holding")
-    assert cli.json("status", "flow", "square[0]", *STORE)["state"] == "running"
+    assert inline.json("status", "flow", "square[0]", *STORE)["state"] == "running"
     write("go", "")
     assert "run 'flow' completed" in cli.finish(worker)[1]
     assert fq.Client("jobs.db").run("flow").result() == 30

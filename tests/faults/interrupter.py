@@ -1,6 +1,6 @@
 """Interrupts calls at random moments, and checks after each that the next call works.
 
-Usage: python interrupter.py map|imap list|iter throw-away|durable ROUNDS
+Usage: python interrupter.py map|imap throw-away|durable ROUNDS
 """
 
 import faulthandler
@@ -61,7 +61,7 @@ def is_interrupted(call, after):
 
 def main(how, form, store, rounds):
     def call():
-        run_id = f"job-{number}" if store == "durable" else None
+        run_id = f"{form}-{number}" if store == "durable" else None
         items = iter(ITEMS) if form == "iter" else ITEMS
         return list(getattr(fq, how)(square, items, run_id=run_id, workers=2))
 
@@ -80,4 +80,5 @@ def main(how, form, store, rounds):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    for form in ("list", "iter"):
+        main(sys.argv[1], form, *sys.argv[2:])

@@ -13,11 +13,11 @@ ROUNDS = 20
 
 
 @pytest.mark.parametrize("store", ["throw-away", "durable"])
-@pytest.mark.parametrize("form", ["list", "iter"])
 @pytest.mark.parametrize("how", ["map", "imap"])
-def test_the_next_call_works_wherever_an_interrupt_struck(how, form, store):
-    out, err = run_script(INTERRUPTER, how, form, store, ROUNDS)
-    assert int(out) > 0
+def test_the_next_call_works_wherever_an_interrupt_struck(how, store):
+    out, err = run_script(INTERRUPTER, how, store, ROUNDS)
+    from_list, from_iterator = map(int, out.split())
+    assert from_list > 0 and from_iterator > 0
     assert "Traceback" not in err, err
     assert store != "durable" or kit.is_intact(".flexiq_mp/store.db")
 
