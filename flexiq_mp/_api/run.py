@@ -230,11 +230,13 @@ class Run:
     ) -> Self:
         """Run what failed or never ran, and then the steps below it. Returns this run, at once.
 
+        In a run with an id, the items whose own files have changed run again too.
+
         Options:
             fn: A function to use from now on, in the place of the stored one.
             node: The step that `fn` is for. By default, the one that failed.
-            on_change: With "keep", go on although one of your modules was edited after some of
-                the results were recorded.
+            on_change: With "keep", go on although one of your modules or a shared file was
+                edited after some of the results were recorded, and keep all of them.
         """
         check_choice("on_change", on_change, ("error", "keep"))
         self._session = self._manager.resume(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,9 +29,10 @@ from flexiq_mp._model.file_stamps import (
     parents,
     stamp_of,
 )
-from flexiq_mp._model.records import RunKind, StoredSpan
+from flexiq_mp._model.ranges import IndexSet
+from flexiq_mp._model.records import Role, RunKind, StoredSpan
 from flexiq_mp._platform import FILE_CLOCK_LAG_NS
-from flexiq_mp._store import file_notes
+from flexiq_mp._store import blocks, file_notes, kept
 from flexiq_mp._store.database import Store
 from flexiq_mp._store.transaction import Transaction
 
@@ -133,6 +135,14 @@ class FileCheck:
                 if (has_left and note[1]) or self._is_stale(note, session):
                     found.append(origin + note[0])
         return sorted(set(found))
+
+    def stale_results(self, stop: int = sys.maxsize) -> tuple[list[int], list[int]]:
+        """Return the items before `stop` that are newly stale, and those that still are."""
+        first = IndexSet([(0, stop)])
+        live = kept.within(self._store.read(blocks.spans, self._node, Role.RESULTS), first)
+        aside = kept.within(self._store.read(blocks.spans, self._node, Role.STALE), first)
+        aside = kept.without(aside, IndexSet(span[:2] for span in live)) if aside else []
+        return self.stale(live), self.stale(aside)
 
     def changed_shared(self) -> list[SharedChange]:
         found = {}

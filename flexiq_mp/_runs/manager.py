@@ -185,6 +185,13 @@ class RunManager:
                     has_timeout=any(n.plan.options.task_timeout for n in record.nodes)
                 )
             live, has_files = dict(live_functions or {}), format_of(record.kind) is not None
+            may_be_stale = not (ended or has_files) and (
+                record.kind is RunKind.WORKFLOW or "files" in record.settings
+            )
+            if may_be_stale:
+                from flexiq_mp._runs import retry_checks
+
+                retry_checks.check_shared_files(session.claim, record, accept=accept_edits)
             if function is None:
                 replace.check_modules(session.claim, record, accept=accept_edits, keep=bool(ended))
             if has_files:
@@ -196,10 +203,8 @@ class RunManager:
             elif not ended:
                 replace.check_unreplaced(session, record, node)
             session.claim.write(runs.note_owner)
-            if record.kind is RunKind.WORKFLOW and not ended:
-                from flexiq_mp._runs import step_checks
-
-                session.claim.write(step_checks.set_aside, record.nodes, {}, {}, ())
+            if may_be_stale:
+                retry_checks.reopen(session.claim, record, accept=accept_edits)
             environment = current_environment(record.settings, is_own_call=False)
             config = RunConfig(
                 environment, not ended, live_functions=live, ended=ended, check_step=_check_step

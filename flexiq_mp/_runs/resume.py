@@ -13,7 +13,6 @@ from flexiq_mp._display.text import pluralize, print_notice
 from flexiq_mp._fingerprint.digests import describe_changes, differing
 from flexiq_mp._formats.base import Source
 from flexiq_mp._model.payloads import Block, Payload
-from flexiq_mp._model.ranges import IndexSet
 from flexiq_mp._model.records import (
     ARGUMENTS,
     CODE,
@@ -26,7 +25,6 @@ from flexiq_mp._model.records import (
     Fingerprint,
     ItemChunk,
     NodeRecord,
-    Role,
     RunKind,
     RunSpec,
 )
@@ -186,16 +184,13 @@ class Resumer:
         """Return those of a node's first items whose results are stale."""
         if self._on_change == "keep" or self._starts_afresh:
             return []
-        files, first = self._files[node.plan.name], IndexSet([(0, stop)])
-        live = kept.within(self._store.read(blocks.spans, node.key, Role.RESULTS), first)
-        if stale := files.stale(live):
+        stale, aside = self._files[node.plan.name].stale_results(stop)
+        if stale:
             place = (
                 f"{node.plan.name}[{stale[0]}]" if node.plan.kind.has_children else node.plan.name
             )
             self._changed(f"a file of {place} changed", is_input=True)
-        aside = kept.within(self._store.read(blocks.spans, node.key, Role.STALE), first)
-        aside = kept.without(aside, IndexSet(span[:2] for span in live)) if aside else []
-        return sorted(stale + files.stale(aside))
+        return sorted(stale + aside)
 
     def _report(self) -> None:
         self._tally.gone = sum(files.gone for files in self._files.values())

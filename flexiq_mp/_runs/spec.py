@@ -8,7 +8,7 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from flexiq_mp._coordinator.commands import PlaceInLine
@@ -36,6 +36,7 @@ from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._runs.call_setup import CallSetup, check_signature
 from flexiq_mp._worker.call_shapes import bound, with_kwargs
 from flexiq_mp._worker.item_rng import nested_seed
+from flexiq_mp._worker.named_paths import shared_paths
 from flexiq_mp._worker.task import SALT
 from flexiq_mp._world import settings as world_settings
 from flexiq_mp._world.capture import CallerSerializer
@@ -93,14 +94,6 @@ def digest(
     from flexiq_mp._fingerprint.digests import fingerprint  # Only durable runs pay for the import.
 
     return fingerprint(value, label, libraries=libraries, lists_subclasses=lists_subclasses)
-
-
-def shared_paths(arguments: Iterable[Any]) -> list[str]:
-    """Return the paths among arguments that all items share."""
-    from flexiq_mp._worker.named_paths import paths_in
-
-    named = paths_in(arguments)
-    return [path for path, is_sure in named.items() if is_sure or os.path.exists(path)]
 
 
 def dump_function(serializer: Serializer, stored: Any) -> Payload:

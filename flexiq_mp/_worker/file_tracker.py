@@ -37,7 +37,13 @@ from flexiq_mp._pickling.packed import is_packed
 from flexiq_mp._worker import file_events
 from flexiq_mp._worker.call_shapes import finished
 from flexiq_mp._worker.file_caches import CacheWatch, Read
-from flexiq_mp._worker.named_paths import Named, arguments_of, may_name_paths, paths_in
+from flexiq_mp._worker.named_paths import (
+    Named,
+    arguments_of,
+    may_name_paths,
+    paths_in,
+    shared_paths,
+)
 from flexiq_mp._worker.write_journal import WriteJournal
 
 _LOADING = -1  # the index while no item runs
@@ -165,8 +171,7 @@ class FileTracker:
 
     def share_paths_in(self, arguments: Iterable[Any]) -> None:
         """Make the paths among these arguments, which all items get, shared files."""
-        named = paths_in(arguments)
-        self._share_named(path for path in named if named[path] or os.path.exists(path))
+        self._share_named(shared_paths(arguments))
 
     def _name(self, named: Named) -> None:
         with self._lock:

@@ -37,6 +37,12 @@ def paths_in(arguments: Iterable[Any]) -> Named:
     return named
 
 
+def shared_paths(arguments: Iterable[Any]) -> list[str]:
+    """Return the paths among arguments that all items share."""
+    named = paths_in(arguments)
+    return [path for path, is_sure in named.items() if is_sure or os.path.exists(path)]
+
+
 def arguments_of(item: Any) -> Collection[Any]:
     """Return the arguments in an item of `starmap`, without using up an iterator."""
     if isinstance(item, Mapping):

@@ -96,7 +96,7 @@ def prune(older_than: float, store: str | None) -> None:
     "--on-change",
     type=click.Choice(["error", "keep"]),
     default="error",
-    help="With keep, go on although a module of yours was edited.",
+    help="With keep, go on although a module or a file was edited.",
 )
 def resume(
     run_id: str,

@@ -1,0 +1,56 @@
+"""Looks for changed files when a map or workflow is retried without its script."""
+
+from __future__ import annotations
+
+from flexiq_mp._display.text import pluralize, print_notice
+from flexiq_mp._model.records import RunKind, RunRecord
+from flexiq_mp._runs import step_checks
+from flexiq_mp._runs.file_checks import FileCheck
+from flexiq_mp._store import kept, runs
+from flexiq_mp._store.claims import Claim
+from flexiq_mp._store.transaction import Transaction
+from flexiq_mp.errors import RunMismatchError
+
+
+def check_shared_files(claim: Claim, record: RunRecord, *, accept: bool) -> None:
+    """Adopt the changes to shared files, unless that would mix old results with new ones."""
+    checks = [FileCheck(claim.store, claim.run, node.key) for node in record.nodes]
+    unchecked = claim.store.read(kept.to_check, claim.run)
+    adopted = []
+    for node, files in zip(record.nodes, checks, strict=True):
+        if record.kind is RunKind.WORKFLOW and node.key in unchecked and not accept:
+            continue  # `check_step` will drop its old results.
+        found = files.changed_shared()
+        if found and not accept and node.progress.completed:
+            raise RunMismatchError(
+                f"run {record.id!r} has results from before"
+                f" {'; '.join(each.phrase for each in found[:8])}. To keep them and go on, give"
+                " retry() on_change='keep', or `flexiq-mp resume` --on-change keep; to start"
+                " afresh, make the call again with on_change='restart'"
+            )
+        if found:
+            adopted.append((node, files))
+    for node, files in adopted:
+        if accept:
+            files.accept_shared()
+        else:
+            claim.write(_forget_kept, node.key)
+
+
+def reopen(claim: Claim, record: RunRecord, *, accept: bool) -> None:
+    """Set aside the results whose own files have changed, and those that may depend on a retry."""
+    stale = {}
+    for node in () if accept else record.nodes:
+        live, aside = FileCheck(claim.store, claim.run, node.key).stale_results()
+        stale[node.plan.name] = sorted(live + aside)
+    if record.kind is RunKind.WORKFLOW:
+        claim.write(runs.add_settings, {"on_change": "keep" if accept else "update"})
+        claim.write(step_checks.set_aside, record.nodes, stale, {}, ())
+    elif any(stale.values()):
+        claim.write(runs.update_map, None, stale[record.nodes[0].plan.name], "")
+    if count := sum(map(len, stale.values())):
+        print_notice(f"run {record.id!r}: running {pluralize(count, 'item')} whose files changed")
+
+
+def _forget_kept(tx: Transaction, run: int, node: int) -> None:
+    runs.forget_kept(tx, node)
