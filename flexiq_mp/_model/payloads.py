@@ -18,6 +18,7 @@ class Payload(NamedTuple):
     checksum: int | None = None  # of one that is bound for a durable store
     files: bytes = b""  # for results: notes on the files that their items used
     is_linkable: bool = False  # Its blob was written on a store's disk, and needs no copy.
+    is_synced: bool = False  # The worker that wrote that blob also syncs it.
     attached: Sequence[Payload] | None = None  # see `WithPayloads`
     # For the results of flattened children: all their values. `data` is then `value_offsets`.
     values: Sequence[Block] | None = None

@@ -52,6 +52,7 @@ class Destination(Protocol):
 
     is_durable: bool
     blob_folder: str
+    is_worker: bool
 
 
 class PickleBuffers:
@@ -101,7 +102,7 @@ class PickleBuffers:
 
     def payload(self) -> Payload:
         """Make a payload of the output, in a blob if it is large or has buffers."""
-        if not self.buffers and self.size <= _MAX_INLINE_BYTES:
+        if not self._needs_blob():
             data = b"".join(self.chunks)
             return Payload(data, checksum=self._checksum([data]))
         pieces = self._blob_pieces()
@@ -109,11 +110,17 @@ class PickleBuffers:
 
     def block_payload(self) -> Payload:
         """Make a payload of items or results. A large one goes straight to its store's disk."""
-        if self.size >= _MIN_LINKED_BYTES and self.destination and self.destination.blob_folder:
-            pieces = self._blob_pieces()
-            if blob := Blob.write_in(self.destination.blob_folder, pieces):
-                return Payload(b"", blob, checksum=self._checksum(pieces), is_linkable=True)
+        to = self.destination
+        # The caller leaves the sync to the store, since a rerun pickles items only to compare them.
+        if self.size >= _MIN_LINKED_BYTES and to and to.blob_folder:
+            pieces = self._blob_pieces() if to.is_worker or self._needs_blob() else None
+            if pieces and (blob := Blob.write_in(to.blob_folder, pieces, sync=to.is_worker)):
+                checksum = self._checksum(pieces)
+                return Payload(b"", blob, "", checksum, is_linkable=True, is_synced=to.is_worker)
         return self.payload()
+
+    def _needs_blob(self) -> bool:
+        return bool(self.buffers) or self.size > _MAX_INLINE_BYTES
 
     def _blob_pieces(self) -> list[Chunk]:
         lengths = [sum(map(len, self.chunks)), *map(len, self.buffers)]

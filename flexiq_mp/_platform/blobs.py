@@ -93,8 +93,8 @@ class Blob:
         return cls._from_chunks(views, sum(map(len, views)))
 
     @classmethod
-    def write_in(cls, folder: str, chunks: Sequence[Chunk]) -> Blob | None:
-        """Write a nameless file in `folder` for `link`, and sync it on another thread.
+    def write_in(cls, folder: str, chunks: Sequence[Chunk], *, sync: bool) -> Blob | None:
+        """Write a nameless file in `folder` for `link`, and with `sync`, start to sync it.
 
         Return None if that folder cannot have such a file, or has no room for it.
         """
@@ -105,12 +105,8 @@ class Blob:
             size = _write_at(fd, chunks, 0)
         except OSError:
             return None
-        _sync_permits.acquire()  # A writer must not get far ahead of its disk.
-        try:
-            # Not a `threading.Thread`, which tasks would see and the exit would wait for.
-            _thread.start_new_thread(_sync, (file,))
-        except RuntimeError:  # There is no thread to be had.
-            _sync(file)
+        if sync:
+            _start_sync(file)
         return cls(file, 0, size)
 
     @classmethod
@@ -154,12 +150,11 @@ class Blob:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Copy the bytes to a new file that only its owner can read, and sync it."""
+        """Copy the bytes to a new file that only its owner can read."""
         descriptor = _platform.open_private(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         try:
             with open(descriptor, "wb", buffering=0):  # Windows cannot delete an open file.
                 _write_at(descriptor, self._read_chunks(), 0)
-                _platform.sync_file(descriptor)
         except BaseException:
             os.unlink(path)
             raise
@@ -197,6 +192,15 @@ def _write_at(fd: int, chunks: Iterable[Chunk], offset: int) -> int:
     for chunk in chunks:
         offset = _platform.write_at(fd, chunk, offset)
     return offset
+
+
+def _start_sync(file: _File) -> None:
+    _sync_permits.acquire()  # A writer must not get far ahead of its disk.
+    try:
+        # Not a `threading.Thread`, which tasks would see and the exit would wait for.
+        _thread.start_new_thread(_sync, (file,))
+    except RuntimeError:  # There is no thread to be had.
+        _sync(file)
 
 
 def _sync(file: _File) -> None:

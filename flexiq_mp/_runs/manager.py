@@ -307,6 +307,7 @@ class RunManager:
     def _new_session(self, serializer: CallerSerializer) -> RunSession:
         session = RunSession(Claim(self.store), RunOutput())
         session.serializer = serializer
+        serializer.registry.blob_folder = self.store.blob_folder
         return session
 
     def _shared(self, config: RunConfig) -> RunConfig:

@@ -4,22 +4,25 @@ A blob has a file of its own. Blocks of middling size are appended to shared fil
 in SQLite each byte would be written twice, page by page, at four times the cost. Each run has one
 folder.
 
-A worker writes a large block to a nameless file on the store's disk, and syncs it itself. Such a
-file is only linked, and no commit waits for it: if a power cut takes it, its checksum tells.
+A large block is written to a nameless file on the store's disk by the process that pickles it, and
+is only linked here. As with the write-ahead log, no commit waits for a sync: checkpoints do. If a
+power cut takes a file whose commit survives, its checksum tells.
 
 The two classes have the same methods, which `FileBlobStore` describes. Both are used under the
-store's lock.
+store's lock, but for `sync`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+import threading
 from collections.abc import Collection, Sequence
 from itertools import accumulate, repeat
 from typing import NamedTuple
 
 from flexiq_mp import _platform
+from flexiq_mp._model.payloads import Payload
 from flexiq_mp._platform.blobs import Blob
 from flexiq_mp.errors import StoreError
 
@@ -51,9 +54,10 @@ class TempBlobStore:
         self._blocks: dict[str, bytes] = {}
         self._room = _MAX_IN_MEMORY
 
-    def put(self, folder: str, blob: Blob, *, is_linkable: bool) -> str:
+    def put(self, folder: str, payload: Payload) -> str:
+        assert payload.blob
         name = _new_name(folder)
-        self._blobs[name] = blob
+        self._blobs[name] = payload.blob
         return name
 
     def get(self, name: str) -> Blob:
@@ -80,8 +84,8 @@ class TempBlobStore:
     def sync(self) -> None:
         """Do nothing, as nothing outlives the process."""
 
-    def sync_links(self) -> None:
-        """Do nothing, as nothing is linked."""
+    def raise_sync_error(self) -> None:
+        """Do nothing, as nothing is synced."""
 
     def rollback(self, name: str, offset: int) -> None:
         self.remove_dropped([name])
@@ -111,22 +115,25 @@ class FileBlobStore:
     """
 
     is_durable = True
-    worth_packing = 256 << 10  # Fewer bytes do not repay the sync.
+    worth_packing = 256 << 10  # Fewer bytes do not repay a file.
 
     def __init__(self, database: str) -> None:
         self._database = database
         self._root = f"{database}-blobs"
-        self._unsynced: dict[str, None] = {}  # an ordered set of paths
-        self._linked_in: set[str] = set()  # folders with new links; a side thread empties it
+        # A path is added after its write, so that a sync on another thread cannot miss that write.
+        self._unsynced: set[str] = set()
+        self._sync_lock = threading.Lock()
+        self._sync_error: OSError | None = None
 
-    def put(self, folder: str, blob: Blob, *, is_linkable: bool) -> str:
-        """Link a blob's file or else copy it, and return the new name."""
+    def put(self, folder: str, payload: Payload) -> str:
+        """Link a payload's blob or else copy it, and return the new name."""
+        assert payload.blob
         directory, name = self._make_folder(folder), _new_name(folder)
-        if is_linkable and blob.link(self._path(name)):
-            self._linked_in.add(directory)
-        else:
-            blob.save(self._path(name))
-            self._unsynced[directory] = None
+        path = self._path(name)
+        is_linked = payload.is_linkable and payload.blob.link(path)
+        if not is_linked:
+            payload.blob.save(path)
+        self._unsynced.update([directory] if is_linked and payload.is_synced else [directory, path])
         return name
 
     def get(self, name: str) -> Blob:
@@ -137,17 +144,17 @@ class FileBlobStore:
         if last and self._has_room_after(last):
             name, end = last.name, last.offset + last.size
         else:
-            self._unsynced[self._make_folder(folder)] = None
+            self._make_folder(folder)
             number = int(last.name.partition(PACK)[2][:8], 16) + 1 if last else 0
             name, end = _new_name(folder, f"{PACK}{number:08x}"), 0
         path = self._path(name)
-        self._unsynced[path] = None
         try:
             with open(path, "ab", opener=_platform.open_private) as file:
                 file.writelines(contents)
         except OSError:
             self.rollback(name, end)
             raise
+        self._unsynced.update([path] if end else [path, os.path.dirname(path)])
         sizes = [*map(len, contents)]
         return [*map(Place, repeat(name), accumulate(sizes, initial=end), sizes)]
 
@@ -164,18 +171,24 @@ class FileBlobStore:
             return f"{path} is missing (was the store copied without its -blobs folder?)"
 
     def sync(self) -> None:
-        """Put new files and their names on disk, ahead of the commit that refers to them."""
-        for path in self._unsynced:
-            with contextlib.suppress(FileNotFoundError):  # from a transaction that failed
-                _platform.sync_path(path)
-        self._unsynced.clear()
+        """Put new files and their names on disk. Any thread may. See `raise_sync_error`."""
+        with self._sync_lock:
+            for path in self._unsynced.copy():
+                self._unsynced.discard(path)
+                try:
+                    _platform.sync_path(path)
+                except FileNotFoundError:
+                    pass  # It was dropped, or its transaction failed.
+                except OSError as error:
+                    if error.errno is None:
+                        raise  # It came from the caller's signal handler.
+                    self._sync_error = error
 
-    def sync_links(self) -> None:
-        """Put the names of linked files on disk, ahead of a checkpoint. Any thread may."""
-        with contextlib.suppress(KeyError):
-            for _ in range(len(self._linked_in)):
-                with contextlib.suppress(OSError):  # The run may have been deleted.
-                    _platform.sync_path(self._linked_in.pop())
+    def raise_sync_error(self) -> None:
+        """Raise the error of a sync that has failed since the last call, if any."""
+        if error := self._sync_error:
+            self._sync_error = None
+            raise error
 
     def rollback(self, name: str, offset: int) -> None:
         """Undo a write whose transaction failed, which gives a full disk its room back."""
@@ -188,6 +201,7 @@ class FileBlobStore:
     def remove_dropped(self, names: Collection[str]) -> None:
         """Remove files that no row names, once a power cut can no longer bring such rows back."""
         wal = f"{self._database}-wal"
+        self.sync()  # The files that replace them go first.
         try:
             # Without a WAL, what commits is the removal of the journal from its folder.
             _platform.sync_path(wal if os.path.exists(wal) else os.path.dirname(wal))
@@ -221,7 +235,7 @@ class FileBlobStore:
         for each in () if os.path.isdir(path) else (self._root, path):
             if not os.path.isdir(each):
                 os.makedirs(each, 0o700, exist_ok=True)
-                self._unsynced[os.path.dirname(each)] = None
+                self._unsynced.add(os.path.dirname(each))
         return path
 
     def _has_room_after(self, last: Place) -> bool:

@@ -54,6 +54,7 @@ class Checkpointer:
         with contextlib.suppress(OSError, sqlite3.Error, RuntimeError):
             if os.path.getsize(f"{self._path}-wal") > _MAX_WAL_SIZE:
                 self._uncopied_bytes = 0
+                self._sync_files()
                 connection.execute("PRAGMA wal_checkpoint(FULL)")  # It keeps writers out.
             elif new_bytes:
                 token = self._lock_token
@@ -67,6 +68,7 @@ class Checkpointer:
             self._try_checkpoint_lock()
             try:
                 if self._lock_token:
+                    self._sync_files()
                     connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
             finally:
                 self._release_checkpoint_lock()

@@ -159,7 +159,7 @@ class Store:
         checkpointer, self._checkpointer = self._checkpointer, None
         if checkpointer:
             checkpointer.stop()
-            self._blob_store.sync_links()
+            self._blob_store.sync()
         if self._locks:
             self._locks.close(connection.close)
         else:
@@ -204,7 +204,10 @@ class Store:
             with tx.connection:
                 tx.connection.execute(begin)
                 result = work(tx)
-                self._blob_store.sync()
+                if checkpointer:
+                    if self._locks and not self._locks.has_wal:  # Such a commit is on disk at once.
+                        self._blob_store.sync()
+                    self._blob_store.raise_sync_error()
             committed = tx.written
             tx.file_writes.clear()
         finally:
@@ -216,7 +219,7 @@ class Store:
 
     def _get_checkpointer(self) -> Checkpointer | None:
         if self.path and not self._checkpointer:
-            self._checkpointer = Checkpointer(self.path, self.owners, self._blob_store.sync_links)
+            self._checkpointer = Checkpointer(self.path, self.owners, self._blob_store.sync)
         return self._checkpointer
 
     def _vacuum(self, tx: Transaction) -> None:

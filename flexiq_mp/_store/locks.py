@@ -78,14 +78,14 @@ class ConnectionLocks:
     """
 
     def __init__(self) -> None:
-        self._has_wal = False
+        self.has_wal = False
         self._wal_locks: _WalLocks | None = None
         self._owners_descriptor: int | None = None  # only where there are OFD locks
 
     def open(self, path: str, connection: sqlite3.Connection) -> None:
         connection.execute("PRAGMA user_version").fetchall()  # A read opens the WAL.
-        self._has_wal = connection.execute("PRAGMA journal_mode").fetchall() == [("wal",)]
-        if self._has_wal and locks.SQLITE_CAN_LOSE_LOCKS:
+        self.has_wal = connection.execute("PRAGMA journal_mode").fetchall() == [("wal",)]
+        if self.has_wal and locks.SQLITE_CAN_LOSE_LOCKS:
             with _registry_lock:
                 self._key = file_identity(path), file_identity(f"{path}-shm")
                 if self._key not in _wal_locks:
@@ -107,7 +107,7 @@ class ConnectionLocks:
             if writes:
                 self._take_again()  # Nobody may hear of a commit that went to a deleted WAL.
             return result
-        if self._has_wal and not writes:  # With a WAL, readers and writers do not conflict.
+        if self.has_wal and not writes:  # With a WAL, readers and writers do not conflict.
             return transaction()
         lock = _WRITE_LOCK if writes else _READ_LOCK
         return lock.run(self._owners_descriptor, transaction)

@@ -13,9 +13,7 @@ from flexiq_mp._model.payloads import Block, ErrorRecord, Payload
 from flexiq_mp._pickling.layout import checksum_of, open_payload
 from flexiq_mp._store.blob_store import PACK, FileBlobStore, Place, TempBlobStore
 
-_PLACE_BYTES = (
-    64  # counted for the row of a payload in a file, so that these lead to checkpoints too
-)
+_FILE_DISCOUNT = 4  # Bytes in files bring on a checkpoint too, which syncs them, but more slowly.
 _FAILED = -1  # replaces a checksum that did not match, so that trusting readers know it too
 
 
@@ -32,7 +30,7 @@ class Transaction:
         self.connection = connection
         self.blob_store = blob_store
         self.verifies = True  # whether `get` compares checksums
-        self.written = 0  # bytes in rows of payloads
+        self.written = 0  # bytes of payloads, as they count towards a checkpoint
         self.file_writes: list[tuple[str, int]] = []  # not yet committed: the file and the offset
         self.dropped_blobs: list[str] = []
         connection.create_function("drop_blob", 1, self.dropped_blobs.append)
@@ -68,10 +66,9 @@ class Transaction:
         """Store a payload of a run, and return its key."""
         name = size = None
         self.written += len(payload.data)
-        if blob := payload.blob:
-            name = self.blob_store.put(self.folder(run), blob, is_linkable=payload.is_linkable)
-            size = blob.size
-            self.written += _PLACE_BYTES
+        if payload.blob:
+            name, size = self.blob_store.put(self.folder(run), payload), payload.blob.size
+            self.written += 1 if payload.is_synced else size // _FILE_DISCOUNT
             self.file_writes.append((name, 0))
         return self.run(
             "INSERT INTO parcels (blob, size, data, checksum) VALUES (?, ?, ?, ?)",
@@ -99,7 +96,7 @@ class Transaction:
         )
         places = self.blob_store.pack(folder, last and Place(*last), contents)
         self.file_writes += [(place.name, place.offset) for place in places]
-        self.written += _PLACE_BYTES * len(places)
+        self.written += sum(place.size for place in places) // _FILE_DISCOUNT
         places.reverse()
         return [
             self.run(

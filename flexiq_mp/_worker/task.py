@@ -55,8 +55,7 @@ class LoadedTask:
         self.spec = spec
         self.serializer = serializer
         serializer.registry.is_durable = spec.is_durable
-        if serializer.registry.is_worker:  # The caller's own serializer also pickles the items.
-            serializer.registry.blob_folder = spec.blob_folder
+        serializer.registry.blob_folder = spec.blob_folder
         self.is_step = spec.kind in _STEP_KINDS
         self.streams = serializer.streams
         self.streams.start_task(is_for_futures=spec.kind == "calls")

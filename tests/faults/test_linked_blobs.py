@@ -62,6 +62,13 @@ def test_results_reach_the_store_without_a_copy(task, no_copies):
         assert [client.run(f"r{size}").result() for size in SIZES] == [[task(s)] for s in SIZES]
 
 
+def test_large_items_are_written_once(monkeypatch):
+    monkeypatch.setattr(blobs.Blob, "write", None)
+    monkeypatch.setattr(blobs.Blob, "save", None)
+    assert fq.map(len, [text(1 << 20), text(2 << 20)], store="job.db") == [1 << 20, 2 << 20]
+    assert len(files()) == 2
+
+
 def test_a_task_makes_items_that_a_store_takes_without_a_copy(no_copies):
     def make_items(folder):
         made = list(Serializer.for_store(folder).blocks([text(300_000)], 0, snapshots=False))

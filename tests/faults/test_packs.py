@@ -1,7 +1,9 @@
 """Blocks of middling size, which a store appends to files beside the database."""
 
 import errno
+import itertools
 import os
+import threading
 from pathlib import Path
 
 import pytest
@@ -72,7 +74,44 @@ def test_a_new_result_never_takes_the_place_of_a_lost_one():
         assert run.result() == list(map(filled, [1, 2, 3]))
 
 
-def test_a_pack_is_on_disk_before_the_commit_that_names_it(monkeypatch):
+@pytest.fixture
+def without_wal(monkeypatch):
+    monkeypatch.setattr("flexiq_mp._platform.is_on_network", lambda path: True)
+
+
+def test_new_files_are_on_disk_before_the_wal_is_merged(monkeypatch):
+    synced = set()
+
+    def fsync(descriptor):
+        if os.path.exists("job.db-wal"):
+            synced.add(os.fstat(descriptor).st_ino)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    assert fq.map(filled, [1], store="job.db") == [filled(1)]
+    assert fq.map(len, [bytes(1 << 20)], store="job.db") == [1 << 20]
+    needed = [Path(), Path("job.db-blobs"), *Path("job.db-blobs").rglob("*")]
+    assert len(needed) == 6 and {path.stat().st_ino for path in needed} <= synced
+
+
+def test_a_stuck_sync_holds_no_result_back_and_its_error_ends_the_run(monkeypatch):
+    is_stuck, may_fail = threading.Event(), threading.Event()
+
+    def fsync(descriptor):
+        is_stuck.set()
+        assert may_fail.wait(30)
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    results = fq.imap(filled, itertools.repeat(1), store="job.db", workers=1)
+    while not is_stuck.is_set():
+        next(results)
+    assert list(itertools.islice(results, 60)) == [filled(1)] * 60
+    may_fail.set()
+    with pytest.raises(fq.StoreError, match="Input/output error"):
+        sum(map(len, itertools.islice(results, 1_000)))
+
+
+def test_without_a_wal_a_pack_is_on_disk_before_its_commit(monkeypatch, without_wal):
     named_at_sync = {}
 
     def fsync(descriptor):
@@ -97,7 +136,7 @@ def test_a_throw_away_store_spills_what_its_memory_does_not_hold():
         assert not loose._blocks and loose._room == blob_store._MAX_IN_MEMORY
 
 
-def test_a_commit_that_fails_gives_its_room_back(monkeypatch):
+def test_a_commit_that_fails_gives_its_room_back(monkeypatch, without_wal):
     def fsync(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
