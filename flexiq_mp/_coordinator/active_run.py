@@ -54,6 +54,7 @@ class ActiveRun:
         self.withdraws_all = False  # also what workers hand back later
         self.has_store_failed = False  # so nothing more can be recorded
         self._used_up = IndexSet()
+        self.open_blocks: dict[Node, Block] = {}  # see `_item_blocks`
         self._tasks: dict[Node, TaskSpec] = {}
 
     @property
@@ -91,7 +92,7 @@ class ActiveRun:
         items: list[Block] = []
         groups = assignment.request.groups
         if node.plan.kind.has_children:
-            items = blocks.blocks(tx, node.key, Role.ITEMS, start, stop, sizing.MAX_BYTES)
+            items = self._item_blocks(tx, node, start, stop)
             if len(items) > 1 and stop < items[-1].stop:
                 del items[-1]  # or two workers would each unpickle that block
             if groups and items[-1].stop < stop:
@@ -115,6 +116,17 @@ class ActiveRun:
             assignment.is_trial,
             groups and groups.within(start, stop),
         )
+
+    def _item_blocks(self, tx: Transaction, node: Node, start: int, stop: int) -> list[Block]:
+        """Load the blocks of a range. One that reaches beyond it is kept for the next batch."""
+        last = self.open_blocks.pop(node, None)
+        if last and last.start <= start and stop <= last.stop:
+            found = [last]
+        else:
+            found = blocks.blocks(tx, node.key, Role.ITEMS, start, stop, sizing.MAX_BYTES)
+        if stop < found[-1].stop and not found[-1].payload.lost:
+            self.open_blocks[node] = found[-1]
+        return found
 
     def _inputs(self, tx: Transaction, node: Node) -> list[NodeResults]:
         nodes = self.tracker.nodes

@@ -23,6 +23,7 @@ from flexiq_mp._model.records import BatchTiming, Change, Reuse
 from flexiq_mp._model.status import RunState
 from flexiq_mp._pool.protocol import Batch, BatchResult, Pool
 from flexiq_mp._scheduling.dispatcher import Assignment, Dispatcher
+from flexiq_mp._scheduling.sizing import round_seconds
 from flexiq_mp._scheduling.throttle import Request
 from flexiq_mp._scheduling.tracker import Node, ReadyRange
 from flexiq_mp._store import changes
@@ -32,6 +33,7 @@ from flexiq_mp.errors import StoreError
 
 _STOP_PATIENCE_SECONDS = 0.4
 _SLOW_COMMIT_SECONDS = 0.1
+_MIN_SLOTS_TO_PAUSE, _MAX_PAUSE_SECONDS = 8, 0.01
 
 # Does the first on another thread, and then the second on the coordinator's.
 InBackground = Callable[[Callable[[], object], Callable[[], object]], object]
@@ -78,6 +80,7 @@ class Engine:
     ) -> None:
         self.runs: dict[RunSession, ActiveRun] = {}
         self.ended_runs = 0
+        self.pause = 0.0  # how long the next turn can wait, at no cost to the workers
         self._pool = pool
         self._dispatcher = dispatcher
         self._clock = clock  # for the dispatcher, whose delays no step of the wall clock may alter
@@ -191,6 +194,7 @@ class Engine:
             if run.store in self._committing:
                 self._park(run)  # Items may have come back from a worker, or be due for a retry.
         assignments = self._plan() if dispatch else []
+        self.pause = self._pause_after(assignments)
         dirty, self._dirty = self._dirty, {}
         late = self._commit(dirty)
         cut_short: set[Request] = set()
@@ -276,6 +280,8 @@ class Engine:
 
     def _finish(self, run: ActiveRun, assignment: Assignment) -> None:
         del run.batches[assignment]
+        if not run.batches:
+            run.open_blocks.clear()
         self._dispatcher.finish(assignment)
         for follower in self._dispatcher.busy.get(assignment.slot, ()):
             self._dirty[follower.request.owner[0]] = None  # It shows as running now.
@@ -289,13 +295,22 @@ class Engine:
                     self._pool.stop(assignment.slot, batch)
 
     def _plan(self) -> list[Assignment]:
-        self._dispatcher.round_trip = self._pool.round_trip
+        own_round = round_seconds(self._dispatcher.slot_count)
+        self._dispatcher.round_trip = max(self._pool.round_trip, own_round)
         assignments = self._dispatcher.plan(self._pool.slots(), self._clock())
         for assignment in assignments:
             run: ActiveRun = assignment.request.owner[0]
             run.batches[assignment] = None
             self._dirty[run] = None
         return assignments
+
+    def _pause_after(self, assignments: list[Assignment]) -> float:
+        """A turn costs more with many slots. If none was found idle, let their reports gather."""
+        busy = self._dispatcher.busy
+        if len(busy) < _MIN_SLOTS_TO_PAUSE or any(busy[a.slot][0] is a for a in assignments):
+            return 0.0
+        pauses = (each.request.sizer.pause_seconds(each.stop - each.start) for each in assignments)
+        return min(min(pauses, default=0.0), _MAX_PAUSE_SECONDS)
 
     def _note_running(self, run: ActiveRun) -> None:
         running: defaultdict[Node, list[Span]] = defaultdict(list)

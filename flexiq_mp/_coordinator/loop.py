@@ -340,6 +340,8 @@ class Coordinator:
             self._discarded = {runs for runs in self._discarded if runs.delete_ended()}
         self._ended_runs = self._engine.ended_runs
         self._set_timers()
+        if self._engine.pause and not self._engine.has_work:
+            time.sleep(self._engine.pause)
 
     def _set_timers(self) -> None:
         if self._engine.has_work:

@@ -8,7 +8,7 @@ from flexiq_mp._model.ranges import IndexSet
 from flexiq_mp._model.records import ItemChunk
 
 _RELEASE_AFTER_PIECES, _RELEASE_AFTER_ITEMS = 16, 4_096
-_BYTES_PER_SLOT = 8 << 20
+_BYTES_PER_SLOT, _MAX_BYTES = 8 << 20, 128 << 20
 _MIN_PER_SLOT, _MAX_PER_SLOT = 2, 163_840
 _BATCHES_PER_SLOT = 5
 _SLOW_ITEMS_PER_SLOT = 32  # so that one slow item in an ordered stream does not idle the others
@@ -51,7 +51,8 @@ class ReadAhead:
             wanted = _MIN_PER_SLOT
         else:
             wanted = max(_BATCHES_PER_SLOT * self._batch_size, _SLOW_ITEMS_PER_SLOT)
-        affordable = int(_BYTES_PER_SLOT / (self._item_bytes + self._result_bytes))
+        budget = min(_BYTES_PER_SLOT, _MAX_BYTES / max(slots, 1))
+        affordable = int(budget / (self._item_bytes + self._result_bytes))
         limit = slots * max(_MIN_PER_SLOT * self.group_size, min(wanted, affordable, _MAX_PER_SLOT))
         room = limit - outstanding
         return room if room > 0 and room >= limit // 5 else 0

@@ -9,6 +9,16 @@ _NOT_WORTH_SHARING_SECONDS = 0.001
 _MIN_SHARE, _MAX_SMALLEST_BATCH_SECONDS = 0.01, 0.004
 _MIN_PATIENCE_SECONDS = 0.015
 MAX_TRIAL_ITEMS, TRIAL_SECONDS = 16, 0.001
+_SERVICE_SECONDS, _MAX_ROUND_SECONDS = 0.0003, 0.04
+_PAUSE_SHARE, _MAX_UNREAD_BYTES = 0.05, 64 << 10
+
+
+def round_seconds(slots: int) -> float:
+    """Estimate how long the coordinator takes to give every slot a batch.
+
+    A worker may wait that long for its next one, so this counts like a network's round trip.
+    """
+    return min(slots * _SERVICE_SECONDS, _MAX_ROUND_SECONDS)
 
 
 class BatchSizer:
@@ -69,6 +79,12 @@ class BatchSizer:
     def steal_after(self, items: int) -> float:
         """The seconds after which a batch hands back what it has not started."""
         return _MIN_PATIENCE_SECONDS + 2 * items * (self.seconds_per_item or 0)
+
+    def pause_seconds(self, items: int) -> float:
+        """How long reports may lie unread while a worker has a batch of this size to go on with."""
+        if items * self.bytes_per_item > _MAX_UNREAD_BYTES:  # A worker would block on its socket.
+            return 0.0
+        return _PAUSE_SHARE * items * (self.seconds_per_item or 0)
 
     def _target_seconds(self, round_trip: float) -> float:
         return max(self.target, 5 * round_trip)
