@@ -39,7 +39,9 @@ seed: Gives each item its own repeatable stream of `random`, NumPy's and PyTorch
     generators.
 batch_size: The function gets a list of up to so many items (a slice, of an array or a
     frame), and returns as many results. A call that fails or overruns `task_timeout` is
-    halved until the bad items stand alone.""",
+    halved until the bad items stand alone.
+memory: The bytes that one item needs while it runs, or a function of the item that gives
+    them. Items wait until that much is free. By default it is learned as they run.""",
     "run options": """\
 run_id: A name under which the run is stored. The same call then runs only the items that
     are new, that have no result yet, or whose files have changed.

@@ -53,6 +53,7 @@ class ActiveRun:
         self.age: int | None = None  # its place in line, from a backlog until its first offer
         self.withdraws_all = False  # also what workers hand back later
         self.has_store_failed = False  # so nothing more can be recorded
+        self._has_told_of_memory = False
         self._used_up = IndexSet()
         self.open_blocks: dict[Node, Block] = {}  # see `_item_blocks`
         self._tasks: dict[Node, TaskSpec] = {}
@@ -73,6 +74,16 @@ class ActiveRun:
                 self._used_up.add(*span)
                 self.tracker.drop_items(self.only_node, span, self._used_up.around(span[0]))
 
+    def tell_of_memory(self, running: int, slots: int, free: float) -> None:
+        """Say, once in a run, that memory holds workers back."""
+        if not self._has_told_of_memory:
+            self._has_told_of_memory = True
+            self.session.output.write(
+                2,
+                f"flexiq-mp: memory holds workers back: {running} of {slots} are running, with"
+                f" {free / 1e6:,.0f} MB free\n",
+            )
+
     def request_for(self, node: Node) -> Request:
         if node not in self.requests:
             self.requests[node] = Request((self, node), node.plan.options, self.partition_key)
@@ -85,7 +96,7 @@ class ActiveRun:
                 self.requests[node].sizer.trial = node.total
         return self.requests[node]
 
-    def build(self, tx: Transaction, assignment: Assignment) -> Batch:
+    def build(self, tx: Transaction, assignment: Assignment, is_only_slot: bool) -> Batch:
         """The batch for an assignment, cut short if its items are large, or at a block's end."""
         node: Node = assignment.request.owner[1]
         start, stop = assignment.start, assignment.stop
@@ -107,7 +118,7 @@ class ActiveRun:
             steal_after = sizing.TRIAL_SECONDS
         return Batch(
             self.job,
-            self._task(tx, node),
+            self._task(tx, node, asks_memory=assignment.claim.allowance is not None),
             start,
             stop,
             items,
@@ -115,6 +126,8 @@ class ActiveRun:
             steal_after,
             assignment.is_trial,
             groups and groups.within(start, stop),
+            assignment.claim.allowance,
+            assignment.claim.is_alone or is_only_slot,
         )
 
     def _item_blocks(self, tx: Transaction, node: Node, start: int, stop: int) -> list[Block]:
@@ -137,7 +150,7 @@ class ActiveRun:
                     raise StoreError(block.payload.lost)
         return inputs
 
-    def _task(self, tx: Transaction, node: Node) -> TaskSpec:
+    def _task(self, tx: Transaction, node: Node, *, asks_memory: bool) -> TaskSpec:
         if node not in self._tasks:
             plan = node.plan
             caps = [
@@ -162,6 +175,7 @@ class ActiveRun:
                 files=self._file_tracking(tx, node),
                 flatten=plan.flatten,
                 inputs=self._inputs(tx, node) if plan.kind.has_children else (),
+                asks_memory=asks_memory,
             )
         return self._tasks[node]
 

@@ -17,6 +17,7 @@ from flexiq_mp._coordinator import commands
 from flexiq_mp._coordinator.active_run import ActiveRun
 from flexiq_mp._coordinator.commands import ResultEvent
 from flexiq_mp._coordinator.session import RunSession
+from flexiq_mp._model.memory import MemoryReading
 from flexiq_mp._model.payloads import ErrorRecord
 from flexiq_mp._model.ranges import Span
 from flexiq_mp._model.records import BatchTiming, Change, Reuse
@@ -77,6 +78,7 @@ class Engine:
         wall_clock: Callable[[], float] = time.time,
         *,
         in_background: InBackground,
+        read_memory: Callable[[], MemoryReading] | None = None,
     ) -> None:
         self.runs: dict[RunSession, ActiveRun] = {}
         self.ended_runs = 0
@@ -86,6 +88,7 @@ class Engine:
         self._clock = clock  # for the dispatcher, whose delays no step of the wall clock may alter
         self._wall_clock = wall_clock  # for the store, whose times outlast this process
         self._in_background = in_background
+        self._read_memory = read_memory  # if the pool's workers are on this machine
         self._dirty: dict[ActiveRun, None] = {}  # the runs that the next turn must look at
         self._assignments: dict[Batch, Assignment] = {}
         self._seconds_recorded: dict[Batch, float] = {}
@@ -96,6 +99,11 @@ class Engine:
     def has_work(self) -> bool:
         """Whether another turn is due without any new event."""
         return bool(self._dirty)
+
+    @property
+    def next_reading(self) -> float | None:
+        """When a turn is due to read the pool's memory."""
+        return self._dispatcher.memory.next_reading if self._read_memory else None
 
     def is_committing(self, store: Store) -> bool:
         return store in self._committing
@@ -161,6 +169,11 @@ class Engine:
         completed = sum(block.stop - block.start for block in outcome.results)
         ran = completed + len(outcome.faults)
         self._measure(assignment, batch, outcome, ran)
+        if outcome.needs:
+            assignment.request.demand.asked.update([outcome.needs])
+        if outcome.out_of_memory_at is not None and self._read_memory:
+            killed = batch.group_of(outcome.out_of_memory_at)
+            self._dispatcher.memory.note_kill(assignment.claim, killed)
         if outcome.fatal:
             run.tracker.fail_node(node, outcome.fatal)
             run.session.fatal = outcome.fatal
@@ -297,7 +310,12 @@ class Engine:
     def _plan(self) -> list[Assignment]:
         own_round = round_seconds(self._dispatcher.slot_count)
         self._dispatcher.round_trip = max(self._pool.round_trip, own_round)
-        assignments = self._dispatcher.plan(self._pool.slots(), self._clock())
+        memory, slots, now = self._dispatcher.memory, self._pool.slots(), self._clock()
+        if self._read_memory and (due := memory.next_reading) is not None and due <= now:
+            memory.observe(self._read_memory(), now)
+        assignments = self._dispatcher.plan(slots, now)
+        if (held := self._dispatcher.held) and memory.is_surely_holding:
+            held.owner[0].tell_of_memory(len(self._dispatcher.busy), len(slots), memory.free)
         for assignment in assignments:
             run: ActiveRun = assignment.request.owner[0]
             run.batches[assignment] = None
@@ -387,7 +405,8 @@ class Engine:
         batch = None
         try:
             if not (hold_back or run.has_store_failed):
-                batch = run.store.read_trusted(run.build, assignment)
+                is_only_slot = self._dispatcher.slot_count == 1
+                batch = run.store.read_trusted(run.build, assignment, is_only_slot)
         except StoreError as error:
             self._store_failed(run, error)
         stop = batch.stop if batch else assignment.start
@@ -401,6 +420,8 @@ class Engine:
             run.batches[assignment] = batch
             self._assignments[batch] = assignment
             self._pool.send(assignment.slot, batch)
+            if assignment.claim.stops_idle_workers:
+                self._pool.stop_idle_workers()
         return is_whole
 
     def _publish(self, run: ActiveRun, events: list[ResultEvent]) -> None:

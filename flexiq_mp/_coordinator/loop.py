@@ -53,7 +53,12 @@ class Coordinator:
     ) -> None:
         self._reactor = Reactor()
         self._dispatcher = Dispatcher(throttles, random.Random())
-        self._engine = Engine(pool, self._dispatcher, in_background=self._in_background)
+        self._engine = Engine(
+            pool,
+            self._dispatcher,
+            in_background=self._in_background,
+            read_memory=pool.read_memory if isinstance(pool, LocalPool) else None,
+        )
         self._pool = pool
         self._stray_output = stray_output
         self._idle_seconds = idle_seconds
@@ -350,6 +355,8 @@ class Coordinator:
             self._keep_timer("output", _OUTPUT_RECHECK_SECONDS, _wake)
         elif (due := self._dispatcher.next_due()) is not None:
             self._keep_timer("retry", due - time.monotonic(), _wake)
+        if not self._is_paused and (due := self._engine.next_reading) is not None:
+            self._keep_timer("memory", due - time.monotonic(), _wake)
         if not self._engine.runs and not self._unstarted:
             self._polled.clear()
             if self._idle_seconds is not None and "idle" not in self._timers:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from flexiq_mp._model.memory import Allowance
 from flexiq_mp._model.payloads import Block, ErrorRecord, FailedAttempt, NodeResults, Payload
 from flexiq_mp._model.ranges import Groups
 from flexiq_mp._pickling.packed import Packed
@@ -154,6 +155,7 @@ class TaskSpec(NamedTuple):
     outer_seed: str | None = None  # for `rng`, in a call that a seeded item made
     flatten: bool = False
     inputs: Sequence[NodeResults] = ()  # what a fan-out's `kwargs` refer to
+    asks_memory: bool = False  # It has a `memory` function, and its pool admits by memory.
 
 
 class Forget(NamedTuple):
@@ -180,6 +182,7 @@ class RunBatch(NamedTuple):
     inputs: Sequence[NodeResults]
     skipped: SkippedSteps | None = None
     groups: Groups | None = None
+    allowance: Allowance | None = None  # if the task's `memory` function is to be asked
 
 
 class BatchReport(NamedTuple):
@@ -194,6 +197,7 @@ class BatchReport(NamedTuple):
     fatal: ErrorRecord | None = None  # no item of this task can run
     retiring: bool = False  # the worker exits after this report
     is_indexed: bool = False  # some item's random stream depended on its index
+    needs: int | None = None  # the bytes for item `reached`, if they exceed the allowance
 
 
 Message = CallerEnvironment | Open | AddDefinitions | TaskSpec | Forget | RunBatch

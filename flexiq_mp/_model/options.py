@@ -7,8 +7,9 @@ import operator
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+from typing import Any, Final, Literal, TypedDict
 
+from flexiq_mp._model.memory import check_bytes
 from flexiq_mp.errors import OptionError
 from flexiq_mp.stored import public, stored_name
 
@@ -16,6 +17,7 @@ OnError = Literal["raise", "collect", "skip"]
 OnChange = Literal["update", "error", "restart", "keep"]
 StrPath = str | os.PathLike[str]
 DEFAULT_QUEUE = "default"
+PER_ITEM: Final = "per item"  # stands for a `memory` function in the options that are stored
 
 
 def check_integer(name: str, value: Any, least: int | None = None) -> int:
@@ -89,6 +91,7 @@ class StepKeywords(TypedDict, total=False):
     priority: int
     queue: str
     seed: int | None
+    memory: float | Callable[[Any], float] | None
 
 
 class TaskKeywords(StepKeywords, total=False):
@@ -107,6 +110,7 @@ class TaskOptions:
     queue: str = DEFAULT_QUEUE
     seed: int | None = None
     batch_size: int | None = None
+    memory: int | Callable[[Any], float] | Literal["per item"] | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], others: Iterable[str] = ()) -> TaskOptions:
@@ -117,7 +121,7 @@ class TaskOptions:
             return _DEFAULTS
         raw = cls(**given)
         check_name("queue", raw.queue)
-        timeout = raw.task_timeout
+        timeout, memory = raw.task_timeout, raw.memory
         return cls(
             check_integer("max_retries", raw.max_retries, 0),
             check_seconds("retry_delay", raw.retry_delay, zero=True),
@@ -126,6 +130,7 @@ class TaskOptions:
             raw.queue,
             check_optional_integer("seed", raw.seed),
             check_optional_integer("batch_size", raw.batch_size, 1),
+            memory if memory is None or callable(memory) else check_bytes("memory", memory),
         )
 
 

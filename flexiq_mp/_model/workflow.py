@@ -88,6 +88,7 @@ class Workflow(ShownAsHtml):
             priority: Higher starts first (default 0).
             queue: The queue whose throttle applies (default "default").
             seed: Seeds the global generators of `random`, NumPy and PyTorch (default None).
+            memory: The bytes that it needs while it runs (default None, for unknown).
 
         Example:
             workflow = fq.Workflow("parse").step("number", int, args=("x",), max_retries=1)
@@ -145,6 +146,8 @@ class Workflow(ShownAsHtml):
             priority: Higher starts first (default 0).
             queue: The queue whose throttle applies (default "default").
             seed: Seeds the global generators of `random`, NumPy and PyTorch (default None).
+            memory: The bytes that a child needs while it runs, or a function of its item that
+                gives them (default None, to learn them).
 
         Example:
             workflow = fq.Workflow("lengths").step("words", str.split, args=("a bc",))
@@ -195,6 +198,7 @@ class Workflow(ShownAsHtml):
             priority: Higher starts first (default 0).
             queue: The queue whose throttle applies (default "default").
             seed: Seeds the global generators of `random`, NumPy and PyTorch (default None).
+            memory: The bytes that it needs while it runs (default None, for unknown).
 
         Example:
             def total(results):
@@ -273,6 +277,8 @@ class Workflow(ShownAsHtml):
             raise WorkflowError(f"step {name!r}: {error}") from None
         if step.plan.options.batch_size and step.plan.kind is not NodeKind.FAN_OUT:
             raise WorkflowError(f"step {name!r}: batch_size is for a fan-out")
+        if callable(step.plan.options.memory) and not step.plan.kind.has_children:
+            raise WorkflowError(f"step {name!r} has no items, so memory must be a number of bytes")
         if "[" in name:
             raise WorkflowError(f"step {name!r}: '[' is kept for the names of children")
         if name in self.steps:

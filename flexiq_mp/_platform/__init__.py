@@ -9,7 +9,8 @@ first imported from here, so that each process has only what it needs:
 - `locks` locks byte ranges, `directory` watches the working directory, and `console` serves the
   command line.
 
-`blobs` keeps large values in files, and `sync` has the waits. Both are the same on every system.
+`blobs` keeps large values in files, `sync` has the waits, and `memory` reads what is free and what
+workers hold. Each of these serves every system.
 """
 
 import os

@@ -60,6 +60,7 @@ class InFlightBatch:
             report.seconds,
             report.fatal,
             report.is_indexed,
+            needs=None if report.needs is None else (report.reached, report.needs),
         )
 
     def blame(self, seq: int, error: ErrorRecord, seconds: float, *, crashed: bool) -> BatchResult:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from flexiq_mp import _platform
 from flexiq_mp._ipc.messages import Limits
+from flexiq_mp._model.memory import MemoryReading
+from flexiq_mp._platform.memory import MemoryGauge, private_memory
 from flexiq_mp._pool.hazards import Hazards
 from flexiq_mp._pool.process import DESCRIPTORS_PER_WORKER
 from flexiq_mp._pool.protocol import Batch, Listener, PoolRun
@@ -25,6 +27,7 @@ class LocalPool:
     def __init__(self, size: int) -> None:
         self._size = size
         self._hazards = Hazards()
+        self._gauge = MemoryGauge()
         self._supervisors: list[Supervisor] = []
         self._forget_timer: Timer | None = None
 
@@ -33,11 +36,20 @@ class LocalPool:
         _platform.allow_descriptors(self._size * per_worker + _OTHER_DESCRIPTORS)
         self._reactor = reactor
         self._supervisors = [
-            Supervisor(reactor, listener, limits, self._hazards) for _ in range(self._size)
+            Supervisor(reactor, listener, limits, self._hazards, self._gauge)
+            for _ in range(self._size)
         ]
 
     def slots(self) -> Sequence[int]:
         return sorted(range(self._size), key=lambda slot: self._supervisors[slot].process is None)
+
+    def read_memory(self) -> MemoryReading:
+        private = {
+            slot: private_memory(each.process.pid)
+            for slot, each in enumerate(self._supervisors)
+            if each.process
+        }
+        return MemoryReading(self._gauge.free(), private)
 
     def start_workers(self, count: int) -> None:
         for supervisor in self._supervisors[:count]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from flexiq_mp._ipc.messages import JobSpec, Limits, RunBatch, TaskSpec
+from flexiq_mp._model.memory import Allowance
 from flexiq_mp._model.payloads import Block, ErrorRecord, FailedAttempt, NodeResults, Payload
 from flexiq_mp._model.ranges import Groups, Span
 from flexiq_mp._pool.reactor import Reactor
@@ -38,6 +39,8 @@ class Batch:
     steal_after: float
     is_trial: bool = False
     groups: Groups | None = None
+    allowance: Allowance | None = None
+    is_alone: bool = True  # If not, a kill for lack of memory counts as no attempt.
 
     def group_of(self, index: int) -> Span:
         """Return the items that the function gets together with this one."""
@@ -46,7 +49,9 @@ class Batch:
 
     def message(self, seq: int, blocks: Sequence[Block | None]) -> RunBatch:
         key = self.task.key
-        return RunBatch(key, seq, self.start, self.stop, blocks, self.inputs, groups=self.groups)
+        return RunBatch(
+            key, seq, self.start, self.stop, blocks, self.inputs, None, self.groups, self.allowance
+        )
 
 
 class BatchResult(NamedTuple):
@@ -65,6 +70,8 @@ class BatchResult(NamedTuple):
     fatal: ErrorRecord | None = None  # no item of the task can run
     is_indexed: bool = False  # some item's random stream depended on its index
     halved_at: int | None = None  # the middle of a returned group that crashed or overran
+    needs: tuple[int, int] | None = None  # a returned item, and the bytes that it waits for
+    out_of_memory_at: int | None = None  # the item whose worker was killed for lack of memory
 
 
 class Listener(Protocol):

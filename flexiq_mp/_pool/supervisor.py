@@ -12,6 +12,7 @@ from flexiq_mp._ipc import progress_page
 from flexiq_mp._ipc.messages import BatchReport, Limits, RunBatch
 from flexiq_mp._model.payloads import ErrorRecord
 from flexiq_mp._platform import spawn
+from flexiq_mp._platform.memory import MemoryGauge, prefer_for_oom_kill
 from flexiq_mp._pool import exit_errors
 from flexiq_mp._pool.hazards import Hazards
 from flexiq_mp._pool.in_flight import InFlightBatch
@@ -77,6 +78,7 @@ class Supervisor:
         listener: Listener,
         limits: Limits,
         hazards: Hazards,
+        gauge: MemoryGauge,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.process: WorkerProcess | None = None
@@ -85,6 +87,7 @@ class Supervisor:
         self._listener = listener
         self._limits = limits
         self._hazards = hazards
+        self._gauge = gauge
         self._clock = clock
         self._stopwatch = Stopwatch()
         self._sent_cache = SentCache()
@@ -199,6 +202,7 @@ class Supervisor:
 
     def _start(self) -> WorkerProcess:
         self.process = WorkerProcess(self._reactor, self, self._limits)
+        prefer_for_oom_kill(self.process.pid)
         self.process.pause_output(self._is_paused)
         self._sent_cache = SentCache()
         self._overdue_seq = self._overdue_decoding = None
@@ -232,8 +236,23 @@ class Supervisor:
             return sent.abandon() if is_new else sent.blame_all(error, crashed=False)
         if self._killed_on_purpose or sent.kill_at is not None:
             return sent.abandon()
-        dump = process.page.crash_dump()
-        if is_decoding and self._note_hazard(
+        if not (spawn.was_killed(code) and self._gauge.take_kill()) or sent.start == sent.stop:
+            return self._classify_crash(sent, process, code)
+        at = (
+            sent.index_of(seq) if phase == progress_page.RUNNING and sent.holds(seq) else sent.start
+        )
+        result = (
+            self._classify_crash(sent, process, code) if sent.batch.is_alone else sent.abandon()
+        )
+        return result._replace(out_of_memory_at=at)
+
+    def _classify_crash(
+        self, sent: InFlightBatch, process: WorkerProcess, code: int
+    ) -> BatchResult:
+        """Decide which item, if any, a death that the pool did not cause counts against."""
+        words, dump = process.page.words, process.page.crash_dump()
+        seq, phase = process.page.seq, words[progress_page.PHASE]
+        if phase == progress_page.DECODING and self._note_hazard(
             sent, words, exit_errors.crashed(code, "unpickled this item", dump)
         ):
             self._startup_failures = 0
@@ -241,7 +260,7 @@ class Supervisor:
         if phase == progress_page.RUNNING and sent.holds(seq):
             self._startup_failures = 0
             error = exit_errors.crashed(code, "ran this item", dump)
-            return sent.blame(seq, error, seconds, crashed=True)
+            return sent.blame(seq, error, self._clock() - sent.began, crashed=True)
         self._startup_failures += 1 if spawn.was_killed(code) else _FAILURES_PER_CRASH
         if self._startup_failures < _MAX_STARTUP_FAILURES:
             return sent.abandon()

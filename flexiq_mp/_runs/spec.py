@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import itertools
 import os
@@ -16,7 +17,8 @@ from flexiq_mp._coordinator.session import RunConfig
 from flexiq_mp._display.output import announce_streams
 from flexiq_mp._ipc.messages import CallerEnvironment, LogSettings
 from flexiq_mp._model import references
-from flexiq_mp._model.options import TaskOptions, check_callable, check_name, name_of
+from flexiq_mp._model.memory import memory_definition
+from flexiq_mp._model.options import PER_ITEM, TaskOptions, check_callable, check_name, name_of
 from flexiq_mp._model.payloads import Payload
 from flexiq_mp._model.records import (
     ARGUMENTS,
@@ -315,6 +317,7 @@ class RunBuilder:
                 definitions[SALT] = initializer.salt_for(self.serializer)
         if self.mode.is_durable and self.serializer.world:
             self._fingerprint[WORLD] = self.serializer.world.fingerprint(self._libraries)
+        plans = [self._store_memory_function(plan, definitions) for plan in plans]
         self.serializer.streams.advance()
         run_id = self.given_id or f"{_slug(name)}-{os.urandom(5).hex()}"
         self.spec = RunSpec(
@@ -329,6 +332,17 @@ class RunBuilder:
             self._fingerprint,
         )
         return self
+
+    def _store_memory_function(self, plan: NodePlan, definitions: dict[str, Payload]) -> NodePlan:
+        """Move a plan's `memory` function to the definitions. The fingerprint has been taken."""
+        if not callable(function := plan.options.memory):
+            return plan
+        if self.mode.is_durable or not self.mode.is_inline:
+            definitions[memory_definition(plan.name)] = self.serializer.dump(function)
+            definitions |= self.serializer.take_definitions()
+        if world := self.serializer.world:
+            world.take_libraries()  # or they would count as the items'
+        return plan._replace(options=dataclasses.replace(plan.options, memory=PER_ITEM))
 
 
 def _seed_of(options: TaskOptions) -> object:

@@ -14,7 +14,10 @@ from flexiq_mp._model.options import DEFAULT_QUEUE, TaskOptions, Throttle
 from flexiq_mp._model.ranges import Span
 from flexiq_mp._model.status import ParentStats, Stats
 from flexiq_mp._scheduling.backlog import Backlog, Rank
+from flexiq_mp._scheduling.memory import Admission, Claim
 from flexiq_mp._scheduling.throttle import Parent, Receiver, Request
+
+_MAX_PASSED_OVER = 64  # the ranges that a turn looks past, for items that fit in memory
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +30,7 @@ class Assignment:
     slot: int
     start: int
     stop: int
+    claim: Claim
     is_trial: bool = False
     overran: bool = False
 
@@ -38,6 +42,9 @@ class Dispatcher:
         self.receivers = {name: Receiver(name, each, chance) for name, each in throttles.items()}
         self.busy: dict[int, list[Assignment]] = {}  # by slot: the running one, and one ahead
         self.round_trip = 0.0
+        self.memory = Admission()
+        self.held: Request | None = None  # the first that the last plan had no memory for
+        self._held_parent: Parent | None = None
         self._chance = chance
         self.slot_count = 0
         self._ages = itertools.count()
@@ -94,6 +101,7 @@ class Dispatcher:
         """Put items in line, behind all others of their priority unless they have an `age`."""
         age = next(self._ages) if age is None else age
         request.note_items(span[1], age)
+        self.memory.expect(request.demand)
         if not_before:
             heapq.heappush(self._delayed, (not_before, age, request, span))
         else:
@@ -126,17 +134,13 @@ class Dispatcher:
             self.add(request, span)
         for receiver in self.receivers.values():
             receiver.offer()
-        made = []
-        for slot in slots:
-            if slot not in self.busy:
-                if (parent := self._next_parent()) is None:
-                    break
-                made.append(self._assign(parent, slot))
-        made += [
-            self._assign(held[0].parent, slot)
-            for slot, held in self.busy.items()
-            if len(held) == 1 and self._may_follow(held[0])
-        ]
+        self.memory.start_turn(len(slots), now)
+        made = self._fill([slot for slot in slots if slot not in self.busy])
+        for slot, held in self.busy.items():
+            if len(held) == 1 and self._may_follow(held[0]):
+                _, request, index = self._first_item(held[0].parent)
+                if claim := self.memory.admit_behind(request.demand, index, slot):
+                    made.append(self._assign(held[0].parent, claim))
         return made
 
     def account(
@@ -152,16 +156,13 @@ class Dispatcher:
         for span in returned:
             parent.assigned -= span[1] - span[0]
             batch.stop -= span[1] - span[0]
-            if request.closed:
-                continue
-            if receiver.has_queues:
-                parent.accept(request, batch.rank, span, first=True)
-            else:
-                receiver.add(request, span)
+            if not request.closed:
+                self._put_back(parent, batch.rank, request, span)
 
     def finish(self, batch: Assignment) -> None:
         held = self.busy[batch.slot]
         held.remove(batch)
+        self.memory.release(batch.claim, batch.start - batch.claim.index)
         if not held:
             del self.busy[batch.slot]
             batch.parent.running -= 1
@@ -180,16 +181,62 @@ class Dispatcher:
             ),
         )
 
+    def _fill(self, idle: list[int]) -> list[Assignment]:
+        """Assign the idle slots. Items that memory holds back keep their places in line."""
+        made = []
+        passed_over: list[tuple[Parent, Rank, Request, Span]] = []
+        self.held = None
+        if not idle:
+            return []
+        first, self._held_parent = self._held_parent, None
+        while idle and (parent := self._next_parent(first)):
+            first = None
+            rank, request, index = self._first_item(parent)
+            if claim := self.memory.admit(request.demand, index, idle):
+                idle.remove(claim.slot)
+                made.append(self._assign(parent, claim))
+                continue
+            if self.held is None:
+                self.held, self._held_parent = request, parent
+            if not self.memory.may_overtake or len(passed_over) == _MAX_PASSED_OVER:
+                break
+            size = 1 if request.demand.is_per_item else sys.maxsize
+            passed_over.append((parent, rank, request, self._take(parent, request, size)))
+        for parent, rank, request, span in reversed(passed_over):
+            request.restore_age(span[1], rank[1])
+            self._put_back(parent, rank, request, span)
+        return made
+
+    def _first_item(self, parent: Parent) -> tuple[Rank, Request, int]:
+        head = self._next_of(parent)
+        assert head is not None
+        items = parent.pieces[0].items if parent.pieces else head[1].waiting
+        return *head, items.first[0]
+
+    def _take(self, parent: Parent, request: Request, size: int) -> Span:
+        receiver = self.receivers[parent.queue]
+        return parent.take(size) if receiver.has_queues else receiver.take(request, size)
+
+    def _put_back(self, parent: Parent, rank: Rank, request: Request, span: Span) -> None:
+        receiver = self.receivers[parent.queue]
+        if receiver.has_queues:
+            parent.accept(request, rank, span, first=True)
+        else:
+            receiver.add(request, span)
+
     def _next_of(self, parent: Parent) -> tuple[Rank, Request] | None:
         receiver = self.receivers[parent.queue]
         if not receiver.has_queues:
             return receiver.next_for(parent)
         return parent.pieces[0][:2] if parent.pieces else None
 
-    def _next_parent(self) -> Parent | None:
-        """Of the parents that are below their concurrency, the one with the foremost task."""
+    def _next_parent(self, first: Parent | None = None) -> Parent | None:
+        """Of the parents that are below their concurrency, the one with the foremost task.
+
+        `first` goes before others of its priority, or their older tasks could take its memory.
+        """
         ready = [
-            (head[0], self._chance.random(), parent)
+            ((head[0][0], -1) if parent is first else head[0], self._chance.random(), parent)
             for receiver in self.receivers.values()
             for parent in receiver.parents
             if parent.running < parent.concurrency and (head := self._next_of(parent))
@@ -207,8 +254,8 @@ class Dispatcher:
             rival_head and rival_head[0] < head[0]
         )
 
-    def _assign(self, parent: Parent, slot: int) -> Assignment:
-        receiver = self.receivers[parent.queue]
+    def _assign(self, parent: Parent, claim: Claim) -> Assignment:
+        receiver, slot = self.receivers[parent.queue], claim.slot
         head = self._next_of(parent)
         assert head is not None
         rank, request = head
@@ -218,10 +265,9 @@ class Dispatcher:
         size = request.sizer.size(waiting, slots, self.round_trip)
         if receiver.has_queues:
             # One batch must not hold all that the parent may, and leave its other slots idle.
-            span = parent.take(min(size, -(-parent.capacity // parent.concurrency)))
-        else:
-            span = receiver.take(request, size)
-        batch = Assignment(request, rank, parent, slot, *span, is_trial)
+            size = min(size, -(-parent.capacity // parent.concurrency))
+        span = self._take(parent, request, request.demand.max_batch(claim.index, size))
+        batch = Assignment(request, rank, parent, slot, *span, claim, is_trial)
         parent.assigned += span[1] - span[0]
         parent.running += slot not in self.busy
         self.busy.setdefault(slot, []).append(batch)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from flexiq_mp._model.options import TaskOptions, Throttle
 from flexiq_mp._model.ranges import Groups, IndexSet, Span
 from flexiq_mp._scheduling.backlog import Backlog, Rank
+from flexiq_mp._scheduling.memory import Demand
 from flexiq_mp._scheduling.sizing import BatchSizer
 
 
@@ -24,6 +25,7 @@ class Request:
         self.priority = options.priority
         self.partition_key = partition_key
         self.sizer = BatchSizer()
+        self.demand = Demand(options)
         self.waiting = IndexSet()  # in the receiver's buffer
         self.rank: Rank | None = None  # its place there, if it has one
         self.divisible = False
@@ -49,6 +51,11 @@ class Request:
             return start, stop
         end = self.groups.end_near(start, start + most) if self.groups else start + most
         return start, min(stop, end)
+
+    def restore_age(self, stop: int, age: int) -> None:
+        """Give the items before `stop` the age that they had before they were taken out."""
+        if age < self._ages[0][1]:
+            self._ages.appendleft((stop, age))
 
     def current_rank(self) -> Rank | None:
         if not self.waiting:

@@ -28,7 +28,9 @@ from flexiq_mp.errors import UnknownRunError
 
 @functools.lru_cache(64)
 def plan_to_json(plan: NodePlan) -> str:
-    return json.dumps({**plan._asdict(), "options": asdict(plan.options)})
+    defaults = asdict(TaskOptions())
+    given = {name: each for name, each in asdict(plan.options).items() if each != defaults[name]}
+    return json.dumps({**plan._asdict(), "options": given})
 
 
 @functools.lru_cache(4096)

@@ -12,6 +12,7 @@ from flexiq_mp._ipc import progress_page
 from flexiq_mp._pickling.packed import is_packed
 from flexiq_mp._worker.call_shapes import finished
 from flexiq_mp._worker.item_loop import ItemLoop
+from flexiq_mp._worker.memory_guard import NeedsMemory
 from flexiq_mp.errors import OptionError
 
 
@@ -24,7 +25,7 @@ class GroupLoop(ItemLoop):
     def _run_blocks(self) -> None:
         batch, page, start = self._batch, self._page, self._batch.start
         assert batch.groups
-        while start < batch.stop and not (self.retiring or self.fatal):
+        while start < batch.stop and not (self.retiring or self.fatal or self._needs):
             stop = min(batch.stop, batch.groups.around(start)[1])
             page.publish(self._seq_of(start))
             if page.is_revoked(self._seq_of(start)):
@@ -50,7 +51,12 @@ class GroupLoop(ItemLoop):
             for _, broken in read:
                 for at in broken.keys() & range(start, stop) if broken else ():
                     raise broken[at]
+            if task.memory_guard:
+                task.memory_guard.check(item for items in pieces for item in items)
             values = self._call(pieces, start)
+        except NeedsMemory as held:
+            self._needs = held.size
+            return
         except self._passes_through:
             raise
         except BaseException as error:
@@ -66,7 +72,7 @@ class GroupLoop(ItemLoop):
             return
         middle = (start + stop) // 2
         self._run_group(start, middle)
-        if not self.fatal:
+        if not (self.fatal or self._needs):
             self._run_group(middle, stop)
 
     def _call(self, pieces: list[Any], start: int) -> Any:

@@ -21,6 +21,7 @@ from flexiq_mp._pickling.packed import Packed, is_packed
 from flexiq_mp._pickling.serializer import SCALARS
 from flexiq_mp._platform import HAS_WEAK_MEMORY_ORDER
 from flexiq_mp._worker import call_shapes
+from flexiq_mp._worker.memory_guard import NeedsMemory
 from flexiq_mp._worker.task import LoadedTask
 
 
@@ -154,6 +155,7 @@ class ItemLoop:
         self._is_over = False
         self._pid = os.getpid()
         self._began = time.perf_counter()
+        self._needs: int | None = None  # the bytes for the item at which the batch stopped
         self.retiring = False
         self.fatal: ErrorRecord | None = None  # why no further item of the task may run
 
@@ -161,6 +163,8 @@ class ItemLoop:
         """Run the items, until they end or the pool takes the rest back."""
         results = self._results
         self._page.open_gate()
+        if guard := self._task.memory_guard:
+            guard.start_batch(self._batch.allowance)
         running = self._task.running_batch(lambda: results.next_index)
         files = self._task.files
         tracking = files.tracking(lambda: results.next_index) if files else nullcontext()
@@ -190,6 +194,7 @@ class ItemLoop:
                         self.fatal if final else None,
                         retiring=retiring,
                         is_indexed=self._task.is_indexed,
+                        needs=self._needs if final else None,
                     )
                 )
 
@@ -200,7 +205,7 @@ class ItemLoop:
             self._page.words[progress_page.PHASE] = progress_page.REPORTING
             with self._results_lock:
                 results.pack_and_clear(common_type)  # while they are still in the CPU's cache
-            if self.retiring or self._page.is_revoked(batch.seq):
+            if self.retiring or self._needs or self._page.is_revoked(batch.seq):
                 break
 
     def _seq_of(self, index: int) -> int:
@@ -243,6 +248,9 @@ class ItemLoop:
                             value = call_shapes.finished(value)
                         values.append(snapshot(value))
                         is_mixed = True
+                except NeedsMemory as held:
+                    self._needs = held.size
+                    return None
                 except self._passes_through:
                     raise
                 except BaseException as error:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from flexiq_mp import _worker
 from flexiq_mp._ipc.messages import RunBatch, TaskSpec
 from flexiq_mp._ipc.progress_page import ProgressPage
+from flexiq_mp._model.memory import memory_definition
 from flexiq_mp._model.payloads import Block
 from flexiq_mp._pickling.packed import is_packed
 from flexiq_mp._pickling.random_states import mix
@@ -17,6 +18,7 @@ from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._worker import capture, global_streams
 from flexiq_mp._worker.call_shapes import bound, starred
 from flexiq_mp._worker.item_rng import RunningBatch
+from flexiq_mp._worker.memory_guard import MemoryGuard
 from flexiq_mp.errors import SerializationError, StoreError
 
 if TYPE_CHECKING:
@@ -62,6 +64,12 @@ class LoadedTask:
         self.parts: Sequence[Block] | str | None = None
         self.flattener: Flattener | None = None
         self.call = self._call_step if self.is_step else self._item_call(function)
+        self.memory_guard = None
+        if spec.asks_memory:
+            memory = serializer.load(serializer.definition(memory_definition(spec.step)))
+            self.memory_guard = MemoryGuard(memory)
+            if not spec.takes_groups:
+                self.call = self.memory_guard.wrap(self.call)
         self.ready_result: Any = None  # of one item of a group, on its way through the adapter
         adapted = (lambda _: self.ready_result) if spec.takes_groups else self.call
         self.adapter = spec.wrapper(adapted) if spec.wrapper else None
