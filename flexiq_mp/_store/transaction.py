@@ -86,7 +86,7 @@ class Transaction:
         if payloads and payloads[0].values is not None:
             return [self._put_flattened(run, payload) for payload in payloads]
         contents = [payload.data for payload in payloads if not payload.blob]
-        if sum(map(len, contents)) < self.blob_store.worth_packing:
+        if sum(map(len, contents)) < self.blob_store.worth_packing or self._must_spill(run):
             return [self.put(run, payload) for payload in payloads]
         folder = self.folder(run)
         last = self.row(
@@ -108,6 +108,11 @@ class Transaction:
             else self.put(run, payload)
             for payload in payloads
         ]
+
+    def _must_spill(self, run: int) -> bool:
+        """Tell whether a run's blocks stay out of memory. A workflow keeps them all to its end."""
+        is_temporary = not self.blob_store.is_durable
+        return is_temporary and self.value("SELECT kind FROM runs WHERE key = ?", run) == "workflow"
 
     def _put_flattened(self, run: int, payload: Payload) -> int:
         """Store flattened children's offsets in a row, and each block of values as a parcel."""
