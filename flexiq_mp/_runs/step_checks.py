@@ -160,8 +160,11 @@ def _compared_inputs(node: NodeRecord, nodes: Mapping[str, NodeRecord]) -> list[
 
 def _is_comparable(node: NodeRecord) -> bool:
     """Tell whether a step's values say all that its followers get from it."""
-    is_skipped = node.progress.state is NodeState.SKIPPED and not node.plan.kind.has_children
-    return is_skipped or node.progress.state is NodeState.COMPLETED
+    progress = node.progress
+    if progress.state is NodeState.SKIPPED:
+        return not node.plan.kind.has_children
+    has_gaps = progress.completed + progress.failed < progress.total  # where results were lost
+    return progress.state is NodeState.COMPLETED and not has_gaps
 
 
 def _are_equal(reader: KeyReader, old: Sequence[StoredSpan], new: Sequence[StoredSpan]) -> bool:

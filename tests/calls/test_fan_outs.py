@@ -246,6 +246,21 @@ def test_a_retry_runs_followers_only_on_what_it_has_fixed(executor, on_error):
     assert (ran("parsed"), ran("scored"), len(ran("summed"))) == (["b"], ["10", "20"], 1)
 
 
+def test_a_worker_serves_a_client_and_its_retry():
+    def serve():
+        with fq.Executor("runs.db", workers=1) as executor:
+            executor.serve(drain=True)
+        return run.result(), ran("scored")
+
+    write(a="1 2", b="x", c="y", base="")
+    with fq.Client("runs.db") as client:
+        run = client.submit_workflow(pipeline(["a", "b", "c"], "collect"))
+        assert serve() == (3, ["1", "2", "b", "c"])
+        write(b="4", c="5")
+        run.retry()
+        assert serve() == (12, ["4", "5"])
+
+
 def test_a_rerun_matches_flattened_values_by_content(durable):
     def rerun(names, **options):
         total = durable.submit_workflow(pipeline([*names], **options), run_id="r").result()

@@ -22,6 +22,27 @@ def test_results_come_in_order_from_both_slots(new_executor):
     assert len({pid for _, pid in pairs} - {os.getpid()}) == 2
 
 
+def test_flattened_values_kwargs_and_a_crashed_child_reach_the_next_fan_out(new_executor):
+    def name_of(value, unit):
+        return value.name if isinstance(value, fq.Failure) else len(value) // len(unit)
+
+    workflow = (
+        fq.Workflow("w")
+        .step("sizes", list, args=([1, 0, 2],))
+        .step("unit", bytes, args=(1 << 20,))
+        .fan_out(
+            "data",
+            lambda n: [bytes(n << 20)] * n if n else kill(),
+            after="sizes",
+            flatten=True,
+            on_error="collect",
+        )
+        .fan_out("name", name_of, after="data", kwargs={"unit": fq.result_of("unit")})
+    )
+    with new_executor() as executor:
+        assert executor.submit_workflow(workflow).result() == [1, "data[1]", 2, 2]
+
+
 def test_large_arrays_go_out_and_back_and_may_be_changed(new_executor):
     import numpy as np
 

@@ -71,6 +71,29 @@ def as_workflow():
         return executor.submit_workflow(workflow, run_id="job").result()
 
 
+def read_parts(path):
+    row = read(path)
+    return [{**row, "text": ""}, row]
+
+
+def join_parts(parts):
+    assert not any(part["text"] for part in parts[::2])
+    return halve(parts[1::2])
+
+
+def as_flattened():
+    """Each file gives two values. One more item fails, and is skipped."""
+    workflow = (
+        fq.Workflow("files")
+        .step("list", lambda: [*listed()[:3], None, *listed()[3:]])
+        .fan_out("read", read_parts, after="list", flatten=True, on_error="skip")
+        .fan_out("double", double, after="read")
+        .fan_in("halve", join_parts, after="double")
+    )
+    with fq.Executor("jobs.db", workers=0) as executor:
+        return executor.submit_workflow(workflow, run_id="job").result()
+
+
 def run_until_killed(name, writes):
     """Run a job, and die just before one of its commits."""
     vars(block_writer).update(SMALL_BLOCKS)

@@ -13,6 +13,7 @@ from support import start_script
 from flexiq_mp._pickling import block_writer
 
 FORMS = ["as_list", "as_dicts", "as_lazy_input", "as_submission", "as_csv", "as_workflow"]
+FORMS += ["as_flattened"]
 
 
 def text_of(name):
@@ -90,9 +91,10 @@ def test_a_rerun_runs_exactly_what_it_must(form, capsys):
         assert getattr(jobs, form)() == expected
         printed = [line.split() for line in capsys.readouterr().out.splitlines()]
         assert Counter(words[1] for words in printed if words[0] == "ran") == folder.must_run()
-        if form == "as_workflow":
+        if form in ("as_workflow", "as_flattened"):
+            values_per_item = 1 + (form == "as_flattened")
             assert printed.count(["gathered"]) == (expected != before)
-            assert sum(words[0] == "doubled" for words in printed) <= sum(
+            assert sum(words[0] == "doubled" for words in printed) <= values_per_item * sum(
                 words[0] == "ran" for words in printed
             )
         before = expected
@@ -100,7 +102,9 @@ def test_a_rerun_runs_exactly_what_it_must(form, capsys):
             folder.edit()
 
 
-@pytest.mark.parametrize("form", ["as_list", "as_lazy_input", "as_csv", "as_workflow"])
+@pytest.mark.parametrize(
+    "form", ["as_list", "as_lazy_input", "as_csv", "as_workflow", "as_flattened"]
+)
 def test_a_rerun_is_right_after_a_kill_in_an_update(form, capsys):
     folder = Folder(random.Random(form))
     assert folder.save() == getattr(jobs, form)()
