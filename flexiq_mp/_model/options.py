@@ -6,7 +6,7 @@ import math
 import operator
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Final, Literal, TypedDict
 
 from flexiq_mp._model.memory import check_bytes
@@ -17,6 +17,7 @@ OnError = Literal["raise", "collect", "skip"]
 OnChange = Literal["update", "error", "restart", "keep"]
 StrPath = str | os.PathLike[str]
 DEFAULT_QUEUE = "default"
+_FORMAT_1_OPTIONS = 6
 PER_ITEM: Final = "per item"  # stands for a `memory` function in the options that are stored
 
 
@@ -111,6 +112,15 @@ class TaskOptions:
     seed: int | None = None
     batch_size: int | None = None
     memory: int | Callable[[Any], float] | Literal["per item"] | None = None
+
+    def __getstate__(self) -> list[Any]:
+        # The fingerprint of a workflow that a task captures must stay as format 1 took it.
+        state = [getattr(self, field.name) for field in fields(self)]
+        old = state[:_FORMAT_1_OPTIONS]
+        return old if self == TaskOptions(*old) else state
+
+    def __setstate__(self, state: list[Any]) -> None:
+        TaskOptions.__init__(self, *state)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], others: Iterable[str] = ()) -> TaskOptions:

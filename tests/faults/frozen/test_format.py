@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import pickle
 import sqlite3
 import sys
 
@@ -12,6 +13,7 @@ from faults.frozen import make_dump
 from support import posix_only
 
 import flexiq_mp as fq
+from flexiq_mp._fingerprint.digests import fingerprint
 from flexiq_mp._store import format
 from flexiq_mp._store.database import Store
 
@@ -101,3 +103,15 @@ def test_a_migration_that_fails_alters_nothing(monkeypatch):
     with pytest.raises(fq.StoreError, match="colour"):
         fq.Client("job.db")
     assert kit.dump("job.db") == before and kit.sql("job.db", "PRAGMA user_version") == [(1,)]
+
+
+def test_a_captured_workflow_without_new_options_keeps_its_fingerprint():
+    def build(**options):
+        workflow = fq.Workflow("w").step("a", list).fan_out("b", abs, after="a", seed=1, **options)
+        return workflow.fan_in("c", sum, after="b")
+
+    of_format_1 = {"w": "cdb555cf9becb41eb7cb74e6"}
+    for options in ({}, {"flatten": True}, {"batch_size": 2}):
+        workflow = build(**options)
+        assert (fingerprint(workflow, "w") == of_format_1) == (not options)
+        assert pickle.loads(pickle.dumps(workflow)).steps["b"] == workflow.steps["b"]
