@@ -314,8 +314,9 @@ class Engine:
         if self._read_memory and (due := memory.next_reading) is not None and due <= now:
             memory.observe(self._read_memory(), now)
         assignments = self._dispatcher.plan(slots, now)
-        if (held := self._dispatcher.held) and memory.is_surely_holding:
-            held.owner[0].tell_of_memory(len(self._dispatcher.busy), len(slots), memory.free)
+        held, running = self._dispatcher.held, len(self._dispatcher.busy)
+        if held and running < len(slots) and memory.is_surely_holding:
+            held.owner[0].tell_of_memory(running, len(slots), memory.free)
         for assignment in assignments:
             run: ActiveRun = assignment.request.owner[0]
             run.batches[assignment] = None
