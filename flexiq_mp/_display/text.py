@@ -12,6 +12,8 @@ _CONTROLS = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udff
 
 def escape_controls(text: str) -> str:
     """Escape the control characters in a user's text, which a terminal would obey."""
+    if text.isprintable():
+        return text
     return re.sub(_CONTROLS, lambda found: ascii(found[0])[1:-1], text)
 
 

@@ -8,7 +8,7 @@ import functools
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from flexiq_mp._coordinator import commands
@@ -30,9 +30,10 @@ from flexiq_mp._store.claims import Claim, DiscardedRuns
 from flexiq_mp._store.database import Store
 from flexiq_mp._store.transaction import Transaction
 from flexiq_mp._world.capture import CallerSerializer
-from flexiq_mp.errors import NotRunError, RequestRejectedError, StoreError, UnknownRunError
+from flexiq_mp.errors import NotRunError, RequestRejectedError, StoreError
 
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.002, 0.05
+_PRUNED_AT_ONCE = 256  # runs, in one transaction
 ENDS = RunState.COMPLETED, RunState.FAILED, RunState.CANCELLED
 
 _mentioned: set[str] = set()
@@ -264,21 +265,21 @@ class RunManager:
 
         The other runs lose the kept results that were last used before then.
         """
-        deleted = []
-        for key, run_id, _ in self.store.read(queries.listing):
-            with contextlib.suppress(UnknownRunError):  # Someone else was quicker.
-                # Asked first, so as never to hold up a waiting run; and again once it is ours.
-                if self.store.read(_ended_before, key, before):
-                    with self._try_claim(key) as claim:
-                        if claim and self.store.read(_ended_before, key, before):
-                            claim.delete_run()
-                            deleted.append(run_id)
-                elif self.store.read(kept.has_any, key) and not self.store.read(
-                    queries.to_serve, key
-                ):
-                    with self._try_claim(key) as claim:
-                        if claim:
-                            claim.write(kept.drop_unused, before)
+        listing, deleted = self.store.read(queries.listing), []
+        for at in range(0, len(listing), _PRUNED_AT_ONCE):
+            ids = {key: run_id for key, run_id, _ in listing[at : at + _PRUNED_AT_ONCE]}
+            # Asked first, so as never to hold up a waiting run; and again once it is ours.
+            old = self.store.read(_ended_before, ids, before)
+            with contextlib.ExitStack() as claims:
+                ours = [key for key in old if claims.enter_context(self._try_claim(key))]
+                if ours:
+                    deleted += map(ids.__getitem__, self.store.write(_delete_ended, ours, before))
+            for key in self.store.read(_with_kept_results, ids.keys() - old):
+                with self._try_claim(key) as claim:
+                    if claim:
+                        claim.write(kept.drop_unused, before)
+        if deleted:
+            self.store.write(runs.sweep_folders)
         self.store.vacuum()
         return deleted
 
@@ -462,13 +463,27 @@ def _no_room(request: commands.PlaceInLine | None) -> RequestRejectedError:
     )
 
 
-def _ended_before(tx: Transaction, run: int, moment: float) -> bool:
-    """A run whose owner was killed has no time of ending, so its last batch counts."""
+def _ended_before(tx: Transaction, keys: Iterable[int], moment: float) -> list[int]:
+    """Return those of the runs that are still stored, and ended before that moment."""
     from flexiq_mp._store import overview
 
-    created_at, finished_at = queries.run_columns(tx, run, "created_at, finished_at")
-    if queries.to_serve(tx, run):
-        return False
-    if finished_at is None:
-        finished_at = max([created_at, *(each.end for each in overview.stretches(tx, run))])
-    return bool(finished_at < moment)
+    found, waiting = [], set(queries.to_serve(tx))
+    for key in keys:
+        row = tx.row("SELECT created_at, finished_at FROM runs WHERE key = ?", key)
+        if row and key not in waiting:
+            created_at, ended_at = row
+            if ended_at is None:  # Its owner was killed, so its last batch counts.
+                ended_at = max([created_at, *(each.end for each in overview.stretches(tx, key))])
+            if ended_at < moment:
+                found.append(key)
+    return found
+
+
+def _delete_ended(tx: Transaction, keys: Iterable[int], moment: float) -> list[int]:
+    for key in (ended := _ended_before(tx, keys, moment)):
+        runs.delete(tx, key)
+    return ended
+
+
+def _with_kept_results(tx: Transaction, keys: Iterable[int]) -> list[int]:
+    return [key for key in keys if kept.has_any(tx, key) and not queries.to_serve(tx, key)]

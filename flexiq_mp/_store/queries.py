@@ -25,6 +25,11 @@ from flexiq_mp._store import blocks, kept, values
 from flexiq_mp._store.transaction import Transaction, error_from_json
 from flexiq_mp.errors import UnknownRunError
 
+NODE_COLUMNS = (
+    "nodes.key, plan, nodes.state, total, sealed, completed, failed, attempts, nodes.error, parts,"
+    " released, running"
+)
+
 
 @functools.lru_cache(64)
 def plan_to_json(plan: NodePlan) -> str:
@@ -65,21 +70,26 @@ def run_columns(tx: Transaction, run: int, columns: str) -> Any:
     """Return these columns of a run's rows in `runs` and `recipes`."""
     row = tx.row(f"SELECT {columns} FROM runs JOIN recipes ON run = key WHERE key = ?", run)
     if row is None:
-        raise UnknownRunError("the run is no longer in the store")
+        raise run_is_gone()
     return row
+
+
+def run_is_gone() -> UnknownRunError:
+    return UnknownRunError("the run is no longer in the store")
 
 
 def load_summary(tx: Transaction, run: int, *, with_settings: bool = True) -> RunRecord:
     """Load a run and its nodes' counts, at a cost that does not grow with their items."""
     run_id, kind, name, state, settings = run_columns(tx, run, "id, kind, name, state, settings")
-    rows = tx.rows(
-        "SELECT key, plan, state, total, sealed, completed, failed, attempts, error, parts,"
-        " released, running FROM nodes WHERE run = ? ORDER BY position",
-        run,
-    )
-    nodes = [NodeRecord(key, plan_from_json(plan), _progress(*rest)) for key, plan, *rest in rows]
+    rows = tx.rows(f"SELECT {NODE_COLUMNS} FROM nodes WHERE run = ? ORDER BY position", run)
+    nodes = [node_record(*row) for row in rows]
     parsed = json.loads(settings) if with_settings else {}
     return RunRecord(run, run_id, RunKind(kind), name, RunState(state), parsed, nodes)
+
+
+def node_record(key: int, plan: str, *progress: Any) -> NodeRecord:
+    """Make a record of a row of `NODE_COLUMNS`."""
+    return NodeRecord(key, plan_from_json(plan), _progress(*progress))
 
 
 def record(tx: Transaction, run: int, *, with_settings: bool = True) -> RunRecord:

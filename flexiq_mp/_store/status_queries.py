@@ -7,12 +7,20 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from flexiq_mp._model.payloads import ErrorRecord
-from flexiq_mp._model.records import NodeRecord, Role, RunRecord
+from flexiq_mp._model.records import NodeRecord, Role, RunKind, RunRecord
 from flexiq_mp._model.status import NodeState, NodeStatus, RunState, RunStatus
 from flexiq_mp._store import queries
 from flexiq_mp._store.blocks import TOUCHING
 from flexiq_mp._store.database import Store
 from flexiq_mp._store.transaction import Transaction, error_from_json
+
+_STATUS_QUERY = (
+    "SELECT id, kind, runs.name, runs.state, owner_pid, created_at, finished_at, runs.error,"
+    " (SELECT seq FROM sqlite_sequence WHERE name = 'parcels'),"
+    " (SELECT seq FROM sqlite_sequence WHERE name = 'failures'),"
+    f" round, {queries.NODE_COLUMNS}"
+    " FROM runs JOIN nodes ON run = runs.key WHERE runs.key = ? ORDER BY position"
+)
 
 
 class _StatusRows(NamedTuple):
@@ -61,19 +69,21 @@ def _is_abandoned(store: Store, rows: _StatusRows) -> bool:
 
 
 def _read_rows(tx: Transaction, run: int) -> _StatusRows:
-    owner, created_at, finished_at, error = queries.run_columns(
-        tx, run, "owner_pid, created_at, finished_at, error"
-    )
-    last = dict(tx.rows("SELECT name, seq FROM sqlite_sequence"))
+    """Read all in one query, as a listing does this for each of thousands of runs."""
+    rows = tx.rows(_STATUS_QUERY, run)
+    if not rows:
+        raise queries.run_is_gone()
+    run_id, kind, name, state, owner, created_at, finished_at, error, parcel, failure = rows[0][:10]
+    nodes = [queries.node_record(*row[11:]) for row in rows]
     return _StatusRows(
-        queries.load_summary(tx, run),
+        RunRecord(run, run_id, RunKind(kind), name, RunState(state), {}, nodes),
         owner is not None,
         created_at,
         finished_at,
         error_from_json(error),
-        last.get("parcels", 0),
-        last.get("failures", 0),
-        dict(tx.rows("SELECT key, round FROM nodes WHERE run = ?", run)),
+        parcel or 0,
+        failure or 0,
+        {node.key: row[10] for node, row in zip(nodes, rows, strict=True)},
     )
 
 
