@@ -18,7 +18,8 @@ from flexiq_mp._coordinator.session import RunSession
 from flexiq_mp._display import output
 from flexiq_mp._display.progress import Bars
 from flexiq_mp._formats.iterables import source_of
-from flexiq_mp._futures.future_run import Future, FutureRun
+from flexiq_mp._futures.future import Future
+from flexiq_mp._futures.future_run import FutureRun
 from flexiq_mp._model.options import TaskOptions
 from flexiq_mp._model.records import NodeKind
 from flexiq_mp._model.status import RunState

@@ -5,9 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from flexiq_mp._coordinator.commands import (
@@ -20,74 +18,18 @@ from flexiq_mp._coordinator.commands import (
 )
 from flexiq_mp._display import output
 from flexiq_mp._futures.function_cache import FunctionCache
+from flexiq_mp._futures.future import Future
 from flexiq_mp._model.payloads import Block
 from flexiq_mp._model.ranges import Span
 from flexiq_mp._model.records import ItemChunk
 from flexiq_mp._model.status import RunState
-from flexiq_mp._platform.sync import NEEDS_SLICES, Latch, wait_in_slices
+from flexiq_mp._platform.sync import Latch
 from flexiq_mp._runs.driver import drive
 from flexiq_mp._runs.manager import RunManager
 from flexiq_mp._runs.read_ahead import ResultReleaser
 from flexiq_mp._runs.result_buffer import ResultBuffer, Results
 from flexiq_mp._runs.spec import RunBuilder
 from flexiq_mp.errors import NotRunError, SerializationError
-
-
-class _SlicedWaiters(list[Any]):
-    """A future's waiters, which `concurrent.futures.wait` and `as_completed` add to."""
-
-    def append(self, waiter: Any) -> None:
-        if "wait" not in vars(event := waiter.event):
-            proxy: Any = weakref.proxy(event)
-            event.wait = partial(wait_in_slices, partial(threading.Event.wait, proxy))
-        super().append(waiter)
-
-
-class Future(concurrent.futures.Future[Any]):
-    """A future whose `cancel` and `running` ask the coordinator, which alone knows."""
-
-    _run: FutureRun | None = None  # until it is done
-    _index = 0
-
-    def cancel(self) -> bool:
-        if run := self._run:
-            run.cancel(self._index, self._index + 1)
-        return self.cancelled()
-
-    def running(self) -> bool:
-        run = self._run
-        return run is not None and run.has_started(self._index) and not self.done()
-
-    def result(self, timeout: float | None = None) -> Any:
-        try:
-            if NEEDS_SLICES:
-                self._wait(timeout)
-                timeout = 0
-            value = super().result(timeout)
-            # Older Pythons overlook an exception that is false, such as one whose length is 0.
-            if self._exception is not None:
-                raise self._exception
-            return value
-        finally:
-            del self  # An exception's traceback would keep this future in a cycle.
-
-    if NEEDS_SLICES:
-
-        def __init__(self) -> None:
-            super().__init__()
-            self._waiters = _SlicedWaiters()
-
-        def exception(self, timeout: float | None = None) -> BaseException | None:
-            self._wait(timeout)
-            return super().exception(0)
-
-    def _wait(self, timeout: float | None) -> None:
-        with self._condition:
-            wait_in_slices(partial(self._condition.wait_for, self.done), timeout)
-
-    def _set_cancelled(self) -> None:
-        super().cancel()
-        self.set_running_or_notify_cancel()
 
 
 class FutureRun:

@@ -389,3 +389,17 @@ def test_each_call_runs_in_the_directory_from_which_it_was_submitted(executor, t
         os.chdir(folder)
         futures.append(executor.submit(os.getcwd))
     assert [future.result() for future in futures] == list(map(str, folders))
+
+
+def test_a_future_has_all_that_its_base_class_needs_and_wakes_every_waiter(executor):
+    future = executor.submit(block)
+    assert vars(future).keys() >= vars(cf.Future()).keys()
+    for timeout in (-1, 0, 0.01):
+        with pytest.raises(TimeoutError):
+            future.result(timeout)
+    with cf.ThreadPoolExecutor(3) as threads:
+        waits = [threads.submit(wait, 30) for wait in (future.result, future.exception)]
+        waits.append(threads.submit(lambda: cf.wait([future]).done))
+        wait_until(lambda: len(future._condition._sleepers) == 2 and future._waiters)
+        note("go")
+        assert [each.result() for each in waits] == ["started", None, {future}]
