@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from flexiq_mp import _platform
 from flexiq_mp._ipc.messages import Limits
@@ -10,17 +11,22 @@ from flexiq_mp._model.memory import MemoryReading
 from flexiq_mp._platform.memory import MemoryGauge, private_memory
 from flexiq_mp._pool.hazards import Hazards
 from flexiq_mp._pool.process import DESCRIPTORS_PER_WORKER
-from flexiq_mp._pool.protocol import Batch, Listener, PoolRun
+from flexiq_mp._pool.protocol import Batch, BatchResult, Listener, PoolRun
 from flexiq_mp._pool.reactor import Reactor, Timer
 from flexiq_mp._pool.supervisor import Supervisor
 
 _OTHER_DESCRIPTORS = 128
+_MAX_STARTS_PER_TURN = 4
 _BLOB_DESCRIPTORS_PER_WORKER = 32  # Blobs may use a quarter, and are copied beyond that.
 _FORGET_DELAY_SECONDS = 0.02  # The next batch, if it comes soon, takes the message along.
 
 
 class LocalPool:
-    """A `Pool` with one `Supervisor` for each slot. A slot's first batch starts its worker."""
+    """A `Pool` with one `Supervisor` for each slot. A slot's first batch starts its worker.
+
+    To start a process takes milliseconds. So only a few start in one turn of the reactor, and the
+    workers that are running are served in between.
+    """
 
     round_trip = 0.0
 
@@ -30,11 +36,14 @@ class LocalPool:
         self._gauge = MemoryGauge()
         self._supervisors: list[Supervisor] = []
         self._forget_timer: Timer | None = None
+        self._starts = 0  # in this turn
+        self._unstarted: dict[int, list[Batch]] = {}  # the slots that wait for a later one
 
     def open(self, reactor: Reactor, listener: Listener, limits: Limits) -> None:
         per_worker = DESCRIPTORS_PER_WORKER + _BLOB_DESCRIPTORS_PER_WORKER
         _platform.allow_descriptors(self._size * per_worker + _OTHER_DESCRIPTORS)
         self._reactor = reactor
+        self._listener = listener
         self._supervisors = [
             Supervisor(reactor, listener, limits, self._hazards, self._gauge)
             for _ in range(self._size)
@@ -52,14 +61,25 @@ class LocalPool:
         return MemoryReading(self._gauge.free(), private)
 
     def start_workers(self, count: int) -> None:
-        for supervisor in self._supervisors[:count]:
-            supervisor.start_early()
+        for slot in range(min(count, self._size)):
+            if not self._must_wait(slot):
+                self._supervisors[slot].start_early()
 
     def send(self, slot: int, batch: Batch) -> None:
-        self._supervisors[slot].send(batch)
+        if self._must_wait(slot):
+            self._unstarted[slot].append(batch)
+        else:
+            self._supervisors[slot].send(batch)
 
     def stop(self, slot: int, batch: Batch) -> None:
-        self._supervisors[slot].stop(batch)
+        if batch in self._unstarted.get(slot, ()):
+            self._unstarted[slot].remove(batch)
+            if not self._unstarted[slot]:
+                del self._unstarted[slot]
+            outcome = BatchResult(True, returned=[(batch.start, batch.stop)])
+            self._reactor.post(partial(self._listener.on_outcome, batch, outcome))
+        else:
+            self._supervisors[slot].stop(batch)
 
     def forget(self, run: PoolRun) -> None:
         self._hazards.forget(run)
@@ -73,14 +93,37 @@ class LocalPool:
             supervisor.pause_output(paused)
 
     def stop_idle_workers(self) -> None:
+        self._unstarted = {slot: batches for slot, batches in self._unstarted.items() if batches}
         for supervisor in self._supervisors:
             supervisor.stop_idle_workers()
 
     def close(self) -> None:
+        self._unstarted.clear()
         for supervisor in self._supervisors:
             supervisor.close()
         while any(supervisor.leaving for supervisor in self._supervisors):
             self._reactor.turn()
+
+    def _must_wait(self, slot: int) -> bool:
+        """Tell whether the slot has no worker and may not start one now. If so, put it in line."""
+        if self._supervisors[slot].process or (slot not in self._unstarted and self._may_start()):
+            return False
+        self._unstarted.setdefault(slot, [])
+        return True
+
+    def _may_start(self) -> bool:
+        if not self._starts:
+            self._reactor.post(self._start_next)
+        self._starts += 1
+        return self._starts <= _MAX_STARTS_PER_TURN
+
+    def _start_next(self) -> None:
+        self._starts = 0
+        while self._unstarted and self._may_start():
+            slot = next(iter(self._unstarted))
+            self._supervisors[slot].start_early()
+            for batch in self._unstarted.pop(slot):
+                self._supervisors[slot].send(batch)
 
     def _send_unsent(self) -> None:
         for supervisor in self._supervisors:

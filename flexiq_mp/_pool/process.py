@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -26,7 +27,12 @@ _TAIL_LENGTH = 4_000
 DESCRIPTORS_PER_WORKER = 6
 _POLL_SECONDS = 0.5
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(_platform.PACKAGE_FOLDER))
-_BOOT = "from flexiq_mp._worker.main import main; main(inherited, lifeline, {pid}, {limits})"
+_DEATH_SECONDS = 0.005
+# Our modules make no garbage, so the collector skips them: now, during tasks, and at exit.
+_BOOT = (
+    "import gc; gc.disable(); from flexiq_mp._worker.main import main; gc.freeze(); gc.enable();"
+    " main(inherited, lifeline, {pid}, {limits})"
+)
 
 
 class OutputPipe:
@@ -116,7 +122,7 @@ class WorkerProcess:
     def __init__(self, reactor: Reactor, listener: ProcessListener, limits: Limits) -> None:
         self._reactor = reactor
         self._listener = listener
-        self._is_writing = self._is_polling = False
+        self._is_writing = self._is_polling = self._is_dying = False
         self.is_gone = False
         with _fork_guard, contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self._start(limits, ours, theirs)
@@ -126,6 +132,8 @@ class WorkerProcess:
         self.pause_output(False)
 
     def send(self, messages: list[Message]) -> None:
+        if self._is_dying:
+            return  # `on_exit` will hand the batch back.
         self._write(lambda: self._connection.send(messages))
         if not self._is_polling:
             self._is_polling = True
@@ -166,17 +174,27 @@ class WorkerProcess:
             self._channel.end_writing()
 
     def kill(self) -> None:
-        """Kill the worker and all it started. Its last reports, then `on_exit`, come at once."""
-        if self.is_gone:
+        """Kill the worker and all it started. Its last reports, then `on_exit`, come once it died.
+
+        That is usually at once. But to free much memory takes seconds, and others must not wait.
+        """
+        if not (self.is_gone or self._is_dying):
+            self._is_dying = True
+            self._worker.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._popen.wait(_DEATH_SECONDS)
+            self._reactor.unwatch(self._channel)  # At its end it would be ready in every turn.
+            self._end_once_dead()
+
+    def _end_once_dead(self) -> None:
+        if (code := self._popen.poll()) is None:
+            self._reactor.call_later(_DEATH_SECONDS, self._end_once_dead)
             return
-        self._worker.kill()
-        code = self._popen.wait()
         with contextlib.suppress(EOFError, BlockingIOError):
             while True:
                 self._receive()
         self.drain_output(partial_lines=True)
         self.is_gone = True
-        self._reactor.unwatch(self._channel)
         self.pause_output(True)
         try:
             self._listener.on_exit(self, code)
