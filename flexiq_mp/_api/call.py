@@ -5,13 +5,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Generator, Iterable, Sequence
 from operator import length_hint
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from flexiq_mp._api.causes import raise_failure, report_skipped
 from flexiq_mp._api.options import (
     CallOptions,
 )
-from flexiq_mp._api.run import Run, run_of
 from flexiq_mp._coordinator.commands import StopIdleWorkers
 from flexiq_mp._formats.base import OpenFiles, Source
 from flexiq_mp._formats.iterables import is_listed, source_of
@@ -25,6 +24,9 @@ from flexiq_mp._runs.driver import MapDriver
 from flexiq_mp._runs.file_jobs import error_handling, with_absolute_paths, write_results
 from flexiq_mp._runs.result_buffer import Results
 from flexiq_mp._runs.spec import RunBuilder
+
+if TYPE_CHECKING:
+    from flexiq_mp._api.run import Run
 
 _FIRST_ITEMS = 2_048  # of a list; they are stored with the run, which saves a small call one turn
 
@@ -201,6 +203,8 @@ class Call:
     def _close(self) -> None:
         global _last_run
         if (driver := self._driver) and driver.is_kept:
+            from flexiq_mp._api.run import run_of  # Most calls keep no run.
+
             run = run_of(self._manager, driver.session.claim.run, self._builder.spec.id)
             _last_run = run._follow(driver.session, self.source)
             run._discard_when_dropped()

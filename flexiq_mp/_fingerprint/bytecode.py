@@ -6,7 +6,6 @@ import inspect
 import re
 from bisect import bisect_left
 from collections.abc import Iterator
-from hashlib import sha256
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -47,8 +46,8 @@ class Import(NamedTuple):
 class CodeSummary(NamedTuple):
     """All that a fingerprint needs to know about a code object."""
 
-    digest: bytes
-    """The digest of the signature and instructions, without the constants."""
+    listing: bytes
+    """An encoding of the signature and instructions, without the constants."""
     constants: list[Any]
     paths: frozenset[tuple[str, ...]]
     """Each global that is read here or in nested code, with the attributes taken from it."""
@@ -78,7 +77,7 @@ def _read(code: CodeType, _identity: int) -> CodeSummary:
     ]
     nested = [read(constant) for constant in constants if type(constant) is CodeType]
     return CodeSummary(
-        sha256(encode_scalars([_signature(code), *_listing(code, operations)])).digest(),
+        encode_scalars([_signature(code), *_listing(code, operations)]),
         constants,
         frozenset(global_paths(raw)).union(*(each.paths for each in nested)),
         frozenset(_imports(code, operations)).union(*(each.imports for each in nested)),

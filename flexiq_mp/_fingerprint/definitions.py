@@ -8,6 +8,7 @@ import os
 import sys
 import types
 from collections.abc import Collection, Iterator
+from hashlib import sha256
 from importlib.machinery import ModuleSpec
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -32,10 +33,10 @@ from flexiq_mp._fingerprint.imports import (
 from flexiq_mp._fingerprint.libraries import is_parallel_numba_ufunc, library_shape, rule_for
 from flexiq_mp._fingerprint.plain import CONTAINERS, STRINGS
 from flexiq_mp._fingerprint.relations import relations
-from flexiq_mp._fingerprint.values import attributes, is_library_export, qualified_name, value_shape
+from flexiq_mp._fingerprint.values import is_library_export, qualified_name, value_shape
 from flexiq_mp._pickling.by_value.hierarchy import mentions_subclasses
 from flexiq_mp._pickling.memmaps import is_outdated
-from flexiq_mp._pickling.origins import user_file, user_modules
+from flexiq_mp._pickling.origins import attributes, user_file, user_modules
 from flexiq_mp.stored import fingerprint_name
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -103,7 +104,7 @@ class CodeShapes:
         if kind is CodeType:
             self.has_bytecode = True
             summary = read(obj)
-            return Shape("code", [summary.digest, *summary.constants])
+            return Shape("code", [sha256(summary.listing).digest(), *summary.constants])
         if issubclass(kind, type):
             self._note_file(attributes(sys.modules.get(obj.__module__)))
             return _class(obj)

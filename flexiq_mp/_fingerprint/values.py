@@ -26,6 +26,7 @@ from flexiq_mp._fingerprint.arrays import array_shape
 from flexiq_mp._fingerprint.graph import Shape
 from flexiq_mp._fingerprint.imports import is_library
 from flexiq_mp._model.references import ResultOf
+from flexiq_mp._pickling.origins import attributes
 from flexiq_mp.stored import fingerprint_name
 
 _PICKLE_PROTOCOL = 4
@@ -93,14 +94,6 @@ def value_shape(obj: Any) -> Shape:
     if issubclass(kind, ModuleType):
         return Shape("module", [attributes(obj).get("__name__")])
     return _handler(kind)(obj)
-
-
-def attributes(obj: object) -> dict[str, Any]:
-    """Read an object's `__dict__` without triggering a lazy module or a proxy."""
-    try:
-        return typing.cast(dict[str, Any], object.__getattribute__(obj, "__dict__"))
-    except AttributeError:
-        return {}
 
 
 def qualified_name(definition: Any) -> str:

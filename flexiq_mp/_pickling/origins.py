@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 from types import ModuleType
+from typing import Any, cast
 
 from flexiq_mp._platform import LIBRARY_FOLDERS, PACKAGE_FOLDER
 
@@ -17,6 +18,14 @@ def is_user_file(path: str) -> bool:
     if path.startswith(_NOT_THE_USERS):
         return False
     return _PACKAGE_FOLDERS.isdisjoint(path.split(os.sep))
+
+
+def attributes(obj: object) -> dict[str, Any]:
+    """Read an object's `__dict__` without triggering a lazy module or a proxy."""
+    try:
+        return cast("dict[str, Any]", object.__getattribute__(obj, "__dict__"))
+    except AttributeError:
+        return {}
 
 
 def user_file(module: object) -> str | None:

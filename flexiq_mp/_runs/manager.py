@@ -265,7 +265,7 @@ class RunManager:
 
         The other runs lose the kept results that were last used before then.
         """
-        listing, deleted = self.store.read(queries.listing), []
+        listing, deleted = self.store.read(queries.listing), list[str]()
         for at in range(0, len(listing), _PRUNED_AT_ONCE):
             ids = {key: run_id for key, run_id, _ in listing[at : at + _PRUNED_AT_ONCE]}
             # Asked first, so as never to hold up a waiting run; and again once it is ours.

@@ -7,8 +7,7 @@ import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from flexiq_mp._fingerprint.values import attributes
-from flexiq_mp._pickling.origins import is_user_module, user_modules
+from flexiq_mp._pickling.origins import attributes, is_user_module, user_modules
 from flexiq_mp._world.parts import Place
 
 CachedFunction = type(functools.cache(len))

@@ -12,12 +12,11 @@ from typing import Any
 
 from flexiq_mp._fingerprint import plain
 from flexiq_mp._fingerprint.bytecode import Import, read
-from flexiq_mp._fingerprint.values import attributes
 from flexiq_mp._pickling import lazy_imports
 from flexiq_mp._pickling.by_value import hierarchy
 from flexiq_mp._pickling.by_value.functions import travels_by_value
 from flexiq_mp._pickling.by_value.hierarchy import is_native
-from flexiq_mp._pickling.origins import is_user_file, user_file, user_modules
+from flexiq_mp._pickling.origins import attributes, is_user_file, user_file, user_modules
 from flexiq_mp._pickling.registry import MAIN, SCRIPT_MODULES, is_live
 from flexiq_mp._world import places, sources
 from flexiq_mp._world.parts import Place

@@ -20,8 +20,7 @@ from weakref import WeakKeyDictionary
 
 from flexiq_mp._fingerprint.bytecode import Import
 from flexiq_mp._fingerprint.imports import modules_along
-from flexiq_mp._fingerprint.values import attributes
-from flexiq_mp._pickling.origins import is_user_file, user_file
+from flexiq_mp._pickling.origins import attributes, is_user_file, user_file
 from flexiq_mp._pickling.registry import SCRIPT_MODULES
 from flexiq_mp._platform import change_time_ns
 from flexiq_mp._world.parts import ModuleSource

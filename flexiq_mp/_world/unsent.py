@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from flexiq_mp._fingerprint.values import attributes
+from flexiq_mp._pickling.origins import attributes
 from flexiq_mp._world import places, sources
 from flexiq_mp._world.parts import Place, Unsent
 
