@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from flexiq_mp._api.maps import imap as imap
     from flexiq_mp._api.maps import map as map
     from flexiq_mp._api.maps import starmap as starmap
+    from flexiq_mp._api.reduce import reduce as reduce
     from flexiq_mp._api.run import Run as Run
     from flexiq_mp._formats.csv.folders import OutputPaths as OutputPaths
     from flexiq_mp._formats.csv.folders import plan_outputs as plan_outputs
@@ -37,6 +38,7 @@ _NAMES_BY_MODULE = {
     "_api.client": "Client",
     "_api.functions": "imap_csv last_run map_csv",
     "_api.maps": "imap map starmap",
+    "_api.reduce": "reduce",
     "_api.run": "Run",
     "errors": "CsvError ExecutorClosedError FlexiqError MissingExtraError NotRunError OptionError"
     " PoolError RequestRejectedError RunBusyError RunMismatchError SerializationError StoreError"

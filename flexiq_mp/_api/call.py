@@ -11,11 +11,13 @@ from flexiq_mp._api.causes import raise_failure, report_skipped
 from flexiq_mp._api.options import (
     CallOptions,
 )
+from flexiq_mp._api.totals import is_folded, stored_total
 from flexiq_mp._coordinator.commands import StopIdleWorkers
 from flexiq_mp._formats.base import OpenFiles, Source
 from flexiq_mp._formats.iterables import is_listed, source_of
 from flexiq_mp._formats.registry import format_of
 from flexiq_mp._formats.several import items_of
+from flexiq_mp._model.fold_tree import FIRST_RANGE
 from flexiq_mp._model.options import StrPath, check_callable, checked_path
 from flexiq_mp._model.payloads import DeadLetter
 from flexiq_mp._model.records import NodeKind, RunKind
@@ -60,13 +62,16 @@ class Call:
         kind: NodeKind,
         given: Any,
         more: Sequence[Iterable[Any]] = (),
+        fold: tuple[Any, ...] | None = None,
     ) -> Call:
         """`more` has any further iterables, whose items are further arguments."""
         options = CallOptions.parse(given)
         check_callable("fn", fn)  # first, in case the arguments are swapped
         items, length = items_of([items, *more])
         call = cls(options, len(items) if is_listed(items) else 0)
-        builder = call._builder.for_map(fn, options.task, kind, iterables=1 + len(more))
+        builder = call._builder.for_map(
+            fn, options.task, kind, iterables=1 + len(more), fold=fold, skips=options.skips
+        )
         call._manager.check(builder)
         total = length if options.total is None else options.total
         call.source = source_of(builder.serializer, builder.mode.is_durable, items, total)
@@ -114,6 +119,31 @@ class Call:
             raise
         return results
 
+    def total(self) -> Any:
+        """Return the total of a `reduce`. Its results are only counted here."""
+        try:
+            driver = self._start(lazy=False, ordered=False, failures_first=self._options.raises)
+            for piece in driver.results():
+                if isinstance(piece, Results):
+                    driver.delivered(piece.start, len(piece.values))
+                elif self._options.skips:
+                    driver.skip(piece)
+                else:
+                    self._stop_at(piece)
+            driver.finish(keep=True)
+            session = driver.session
+            if session.fatal or not is_folded(session.claim.store, session.claim.run):
+                raise session.why_ended()
+            total = stored_total(session.claim.store, session.claim.run, session.serializer)
+            driver.is_kept = bool(driver.skipped)
+            if not driver.is_kept:
+                self._manager.discard(session.claim.run)
+        except BaseException as error:
+            self._abort(error)
+            raise
+        self._close()
+        return total
+
     def stream(self, *, ordered: bool) -> Generator[Any, None, None]:
         is_finalizing = sys.is_finalizing  # At exit the run is stopped, and globals may be gone.
         try:
@@ -157,6 +187,8 @@ class Call:
     ) -> MapDriver:
         manager, builder, options = self._manager, self._builder, self._options
         first_items = _FIRST_ITEMS if self.source.is_in_memory and not lazy else 0
+        if first_items and builder.spec.kind is RunKind.REDUCE:
+            first_items = FIRST_RANGE  # or a worker would start on part of the next
         with manager.open(builder, self.source, options.on_change, first_items) as session:
             name = builder.spec.name
             self._driver = MapDriver(manager, session, self.source, name, options.bars, lazy=lazy)
@@ -197,6 +229,8 @@ class Call:
                 self._driver.abort(error)
                 if self._driver.drop_if_disk_is_full(error):
                     _last_run, self._driver.is_kept = None, False
+            else:
+                self._builder.abandon()
         finally:
             self._close()
 

@@ -12,6 +12,7 @@ from typing import Any, Literal, NoReturn, Self
 
 from flexiq_mp._api.causes import failed_at_or_above, last_step, raise_failure, report_skipped
 from flexiq_mp._api.completed import CompletedReader
+from flexiq_mp._api.totals import stored_total
 from flexiq_mp._coordinator.session import RunSession
 from flexiq_mp._display import output
 from flexiq_mp._display.progress import REFRESH_SECONDS, Bars, ProgressOption
@@ -28,7 +29,7 @@ from flexiq_mp._model.options import (
     checked_path,
 )
 from flexiq_mp._model.payloads import DeadLetter
-from flexiq_mp._model.records import NodeKind, NodeRecord, RunRecord
+from flexiq_mp._model.records import NodeKind, NodeRecord, RunKind, RunRecord
 from flexiq_mp._model.status import Failure, NodeState, RunState, RunStatus, split_child_name
 from flexiq_mp._pickling.reading import safe_text
 from flexiq_mp._pickling.results import FailureMaker, finder, gather, gather_values
@@ -141,6 +142,8 @@ class Run:
         check_on_error(on_error)
         if file_format := self._format():
             return self._report(file_format, node, timeout)
+        if self._record().kind is RunKind.REDUCE:
+            return self._total(node, timeout)
         status = self.wait(timeout) if node is None else self._wait_for(node, timeout)
         if node is None and on_error == "raise" and status.state is not RunState.COMPLETED:
             self._raise_cause(status, status.failed_step)
@@ -184,7 +187,11 @@ class Run:
         if node is not None:
             self.status().node(node)
         kinds = NodeKind.MAP, NodeKind.STARMAP, NodeKind.FAN_OUT
-        names = [each.plan.name for each in self._record().nodes if each.plan.kind in kinds]
+        names = [
+            each.plan.name
+            for each in self._record().nodes
+            if each.plan.kind in kinds and not each.plan.folds
+        ]
         if node not in names and (node is not None or len(names) != 1):
             choice = f"pass one of {names} as node" if names else f"run {self.id!r} has none"
             raise OptionError(f"completed() follows one map or fan-out: {choice}")
@@ -321,6 +328,15 @@ class Run:
         if not summary["rows_rejected"]:
             self._discard_when_dropped()
         return file_format.report(summary)
+
+    def _total(self, node: str | None, timeout: float | None) -> Any:
+        if node is not None:
+            raise OptionError("a reduce keeps only totals, so result() takes no node")
+        if (status := self.wait(timeout)).state is not RunState.COMPLETED:
+            if self._session and self._session.fatal:
+                raise self._session.why_ended()
+            self._raise_cause(status, status.failed_step)
+        return stored_total(self._store, self._key, self._serializer)
 
     def _completed(self, step: str) -> Iterator[tuple[Any, Any]]:
         reader = CompletedReader(self._store, self._serializer)

@@ -10,15 +10,17 @@ from collections.abc import Sequence
 from flexiq_mp._coordinator.commands import ResultEvent
 from flexiq_mp._coordinator.session import RunSession
 from flexiq_mp._ipc.messages import FileTracking, JobSpec, TaskSpec
-from flexiq_mp._model.payloads import Block, NodeResults
+from flexiq_mp._model.fold_tree import FOLD, subtree_at
+from flexiq_mp._model.payloads import Block, ErrorRecord, NodeResults, Payload
 from flexiq_mp._model.ranges import IndexSet, Span
 from flexiq_mp._model.records import ItemChunk, Role
 from flexiq_mp._pool.protocol import Batch, PoolRun
 from flexiq_mp._scheduling import sizing
 from flexiq_mp._scheduling.dispatcher import Assignment
+from flexiq_mp._scheduling.folding import TASK_BYTES
 from flexiq_mp._scheduling.throttle import Request
-from flexiq_mp._scheduling.tracker import Node, ReadyRange, Tracker
-from flexiq_mp._store import blocks, file_notes, queries
+from flexiq_mp._scheduling.tracker import Folder, Node, ReadyRange, Tracker
+from flexiq_mp._store import blocks, file_notes, queries, totals
 from flexiq_mp._store.transaction import Transaction
 from flexiq_mp.errors import StoreError
 
@@ -34,7 +36,10 @@ class ActiveRun:
         self.store = session.claim.store
         record, config = queries.record(tx, self.key), session.config
         self.tracker = Tracker(
-            record, requeue_failed=config.requeues_failed, awaits_consumer=config.awaits_consumer
+            record,
+            requeue_failed=config.requeues_failed,
+            awaits_consumer=config.awaits_consumer,
+            is_temporary=not self.store.is_durable,
         )
         self.partition_key = record.partition_key
         self._shared_files: list[str] | None = record.settings.get("files")
@@ -88,6 +93,7 @@ class ActiveRun:
         if node not in self.requests:
             self.requests[node] = Request((self, node), node.plan.options, self.partition_key)
             self.requests[node].sizer.target = self.session.config.batch_seconds
+            self.requests[node].folds = _folds_results(node)
             if (
                 self.session.config.allows_trial
                 and node.sealed
@@ -100,11 +106,17 @@ class ActiveRun:
         """The batch for an assignment, cut short if its items are large, or at a block's end."""
         node: Node = assignment.request.owner[1]
         start, stop = assignment.start, assignment.stop
+        is_alone = assignment.claim.is_alone or is_only_slot
+        if isinstance(node, Folder):
+            return self._fold_batch(tx, node, start, is_alone)
         items: list[Block] = []
+        first, last = subtree_at(start)
+        is_folded = _folds_results(node) and start == first and stop <= last
+        budget = sizing.MAX_FOLDED_BYTES if is_folded else sizing.MAX_BYTES
         groups = assignment.request.groups
         if node.plan.kind.has_children:
-            items = self._item_blocks(tx, node, start, stop)
-            if len(items) > 1 and stop < items[-1].stop:
+            items = self._item_blocks(tx, node, start, stop, budget)
+            if len(items) > 1 and stop < items[-1].stop and not is_folded:
                 del items[-1]  # or two workers would each unpickle that block
             if groups and items[-1].stop < stop:
                 stop = min(stop, groups.end_near(start, items[-1].stop))
@@ -127,16 +139,29 @@ class ActiveRun:
             assignment.is_trial,
             groups and groups.within(start, stop),
             assignment.claim.allowance,
-            assignment.claim.is_alone or is_only_slot,
+            is_alone,
+            is_folded and stop - start >= sizing.MIN_FOLDED_ITEMS,
         )
 
-    def _item_blocks(self, tx: Transaction, node: Node, start: int, stop: int) -> list[Block]:
+    def _fold_batch(self, tx: Transaction, folder: Folder, number: int, is_alone: bool) -> Batch:
+        start, stop = folder.fold.tasks[number]
+        role = Role.ITEMS if folder.node.plan.source else Role.RESULTS
+        budget = TASK_BYTES if stop <= subtree_at(start)[1] else sys.maxsize
+        found, stop = totals.inputs(tx, folder.key, role, (start, stop), budget)
+        folder.fold.shorten(number, stop)
+        task, inputs = self._task(tx, folder, asks_memory=False), [_to_fold(found, start, stop)]
+        steal_after = sizing.TARGET_SECONDS  # for a batch that waits behind it
+        return Batch(self.job, task, number, number + 1, [], inputs, steal_after, is_alone=is_alone)
+
+    def _item_blocks(
+        self, tx: Transaction, node: Node, start: int, stop: int, budget: int
+    ) -> list[Block]:
         """Load the blocks of a range. One that reaches beyond it is kept for the next batch."""
         last = self.open_blocks.pop(node, None)
         if last and last.start <= start and stop <= last.stop:
             found = [last]
         else:
-            found = blocks.blocks(tx, node.key, Role.ITEMS, start, stop, sizing.MAX_BYTES)
+            found = blocks.blocks(tx, node.key, Role.ITEMS, start, stop, budget)
         if stop < found[-1].stop and not found[-1].payload.lost:
             self.open_blocks[node] = found[-1]
         return found
@@ -145,12 +170,26 @@ class ActiveRun:
         nodes = self.tracker.nodes
         inputs = [blocks.outcomes(tx, nodes[name].record()) for name in node.plan.inputs]
         for outcomes in inputs:
-            for block in outcomes.results:
-                if block.payload.lost:  # since the run was claimed; a retry computes it again
-                    raise StoreError(block.payload.lost)
-        return inputs
+            _require_intact(outcomes.results)
+        return [_to_fold(totals.whole(tx, node.key), 0, 0)] if node.plan.folds else inputs
+
+    def _code(self, tx: Transaction, name: str) -> Payload:
+        return queries.code(tx, self.key, "function", name)[name]
 
     def _task(self, tx: Transaction, node: Node, *, asks_memory: bool) -> TaskSpec:
+        if node not in self._tasks and isinstance(node, Folder):
+            self._tasks[node] = TaskSpec(
+                next(_keys),
+                self.job.spec.key,
+                node.plan.name,
+                "fold",
+                Payload(b""),
+                timeout=node.plan.options.task_timeout,
+                fold=self._code(tx, node.plan.name if node.node.plan.source else FOLD),
+                is_durable=self.store.is_durable,
+                blob_folder=self.store.blob_folder,
+                files=self._file_tracking(tx, node),
+            )
         if node not in self._tasks:
             plan = node.plan
             caps = [
@@ -163,11 +202,12 @@ class ActiveRun:
                 self.job.spec.key,
                 plan.name,
                 str(plan.kind),
-                queries.code(tx, self.key, "function", plan.name)[plan.name],
+                self._code(tx, plan.name),
                 plan.options.seed,
                 plan.options.task_timeout,
                 max(caps, default=None),
                 self.session.config.adapter,
+                fold=self._code(tx, FOLD) if plan.folds and not plan.source else None,
                 takes_groups=bool(plan.options.batch_size),
                 is_durable=self.store.is_durable,
                 blob_folder=self.store.blob_folder,
@@ -185,3 +225,19 @@ class ActiveRun:
         cwd = self.session.config.environment.cwd or ""
         journal = file_notes.journal_prefix(tx, self.key, node.key)
         return FileTracking(self.store.path, self._shared_files, self._loaded_at, cwd, journal)
+
+
+def _folds_results(node: Node) -> bool:
+    """Tell whether the node's workers may fold its results as they come."""
+    return node.plan.folds and not (node.plan.source or node.plan.options.batch_size)
+
+
+def _to_fold(found: Sequence[Block], start: int, stop: int) -> NodeResults:
+    _require_intact(found)
+    return NodeResults("", True, start, stop, found, (), (), ErrorRecord("", ""))
+
+
+def _require_intact(found: Sequence[Block]) -> None:
+    for block in found:
+        if block.payload.lost:  # since the run was claimed; a retry computes it again
+            raise StoreError(block.payload.lost)

@@ -6,6 +6,7 @@ are *parked*: they get no slots and their callers hear nothing, while all other 
 
 from __future__ import annotations
 
+import itertools
 import sys
 import time
 from collections import defaultdict
@@ -26,7 +27,7 @@ from flexiq_mp._pool.protocol import Batch, BatchResult, Pool
 from flexiq_mp._scheduling.dispatcher import Assignment, Dispatcher
 from flexiq_mp._scheduling.sizing import round_seconds
 from flexiq_mp._scheduling.throttle import Request
-from flexiq_mp._scheduling.tracker import Node, ReadyRange
+from flexiq_mp._scheduling.tracker import Folder, Node, ReadyRange
 from flexiq_mp._store import changes
 from flexiq_mp._store.database import Store, StoreBusyError
 from flexiq_mp._store.transaction import Transaction
@@ -94,6 +95,7 @@ class Engine:
         self._seconds_recorded: dict[Batch, float] = {}
         self._committing: set[Store] = set()
         self._slow: set[Store] = set()
+        self._fold_ages = itertools.count(-sys.maxsize)
 
     @property
     def has_work(self) -> bool:
@@ -175,9 +177,8 @@ class Engine:
             killed = batch.group_of(outcome.out_of_memory_at)
             self._dispatcher.memory.note_kill(assignment.claim, killed)
         if outcome.fatal:
-            run.tracker.fail_node(node, outcome.fatal)
-            run.session.fatal = outcome.fatal
-            self._close_node(run, node)
+            run.tracker.fail_node(node.node if isinstance(node, Folder) else node, outcome.fatal)
+            self._give_up(run, node, outcome.fatal)
         if ran:
             self._record(run, node, assignment, batch, outcome)
         if outcome.halved_at is not None:
@@ -244,7 +245,9 @@ class Engine:
         for node, span, retry_at in ready:
             if not (request := run.request_for(node)).closed:
                 due = retry_at and self._clock() + node.wait_left(span[0], self._wall_clock())
-                self._dispatcher.add(request, span, due, age)
+                # Values take room until they are folded, so that goes before all older items.
+                is_fold = isinstance(node, Folder)
+                self._dispatcher.add(request, span, due, next(self._fold_ages) if is_fold else age)
 
     def _withdraw(self, run: ActiveRun, start: int, stop: int) -> list[Span]:
         run.withdraws_all |= stop == sys.maxsize
@@ -277,6 +280,13 @@ class Engine:
         seconds = max(0.0, outcome.seconds - self._seconds_recorded.get(batch, 0.0))
         self._seconds_recorded[batch] = outcome.seconds
         timing = BatchTiming(assignment.slot, now - seconds, seconds)
+        if isinstance(node, Folder):
+            for block in outcome.results:
+                tracker.add_total(node, block, timing)
+            for fault in outcome.faults:
+                if tracker.add_fold_fault(node, fault, timing, now):
+                    self._give_up(run, node, fault.error)
+            return
         if outcome.is_indexed:
             tracker.note_indexed(node)
         if outcome.parts is not None:
@@ -298,6 +308,10 @@ class Engine:
         self._dispatcher.finish(assignment)
         for follower in self._dispatcher.busy.get(assignment.slot, ()):
             self._dirty[follower.request.owner[0]] = None  # It shows as running now.
+
+    def _give_up(self, run: ActiveRun, node: Node, error: ErrorRecord) -> None:
+        run.session.fatal = error
+        self._close_node(run, node)
 
     def _close_node(self, run: ActiveRun, node: Node) -> None:
         request = run.request_for(node)
@@ -336,7 +350,11 @@ class Engine:
         for assignment in run.batches:
             is_on_trial = assignment.is_trial and not assignment.overran  # too brief to record
             if self._dispatcher.busy[assignment.slot][0] is assignment and not is_on_trial:
-                running[assignment.request.owner[1]].append((assignment.start, assignment.stop))
+                node = assignment.request.owner[1]
+                if not isinstance(node, Folder):
+                    running[node].append((assignment.start, assignment.stop))
+                elif node.node.plan.source:
+                    running[node.node] = [(0, 1)]
         for node in run.busy_nodes.union(running):
             run.tracker.set_running(node, running.get(node, []))
         run.busy_nodes = set(running)

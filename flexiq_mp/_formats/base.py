@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 from flexiq_mp._display.progress import Bars
 from flexiq_mp._ipc.messages import Adapter
 from flexiq_mp._model.payloads import Block, DeadLetter
-from flexiq_mp._model.records import Fingerprint, ItemChunk
+from flexiq_mp._model.records import Fingerprint, ItemChunk, joined_chunks
 from flexiq_mp._model.status import Failure
 from flexiq_mp._pickling.results import FailureMaker
 from flexiq_mp._store import blocks as stored
@@ -36,6 +36,10 @@ class Reuser(Protocol):
         """How many items are best read next, if there is room for `most`."""
 
     def with_reuse(self, chunk: ItemChunk) -> ItemChunk: ...
+
+    @property
+    def is_holding(self) -> bool:
+        """Whether it has kept items back, until it has seen the next ones."""
 
 
 class Source:
@@ -63,6 +67,8 @@ class Source:
     def read_portion(self, most: int, give: Give) -> None:
         """Read about `most` items."""
         self.read(self.reuser.portion(most) if self.reuser else most, give)
+        while self.reuser and self.reuser.is_holding:
+            self.read(self.reuser.portion(sys.maxsize), give)
 
     def has_more(self) -> bool:
         raise NotImplementedError
@@ -73,13 +79,7 @@ class Source:
         stop = self.position + count
         while self.position < stop and not self.is_exhausted:
             self.read(stop - self.position, chunks.append)
-        return ItemChunk(
-            [block for chunk in chunks for block in chunk.blocks],
-            False,
-            {name: payload for chunk in chunks for name, payload in chunk.definitions.items()},
-            {name: parts for chunk in chunks for name, parts in chunk.fingerprint.items()},
-            chunks[0].first_line if chunks else None,
-        )
+        return joined_chunks(chunks)
 
     def drain(self, give: Give) -> None:
         """Give all the remaining items. The last chunk says that it is the last, even if empty."""

@@ -149,6 +149,7 @@ class TaskSpec(NamedTuple):
     part_limit: int | None = None
     wrapper: Callable[[Any], Adapter] | None = None  # ours, and importable
     files: FileTracking | None = None  # in a run that was given a `run_id`
+    fold: Payload | None = None  # a `reduce`'s functions, for the map whose results it folds
     takes_groups: bool = False  # It has a `batch_size`.
     is_durable: bool = False  # whether the run's store is
     blob_folder: str = ""  # the store's, for a worker on this machine
@@ -182,6 +183,7 @@ class RunBatch(NamedTuple):
     inputs: Sequence[NodeResults]
     skipped: SkippedSteps | None = None
     groups: Groups | None = None
+    is_folded: bool = False  # The worker reports one total in place of the results.
     allowance: Allowance | None = None  # if the task's `memory` function is to be asked
 
 

@@ -31,6 +31,7 @@ from __future__ import annotations
 
 import _thread
 import sys
+import time
 
 from flexiq_mp import _platform
 
@@ -92,6 +93,10 @@ class ProgressPage:
     def publish(self, seq: int) -> None:
         """Announce a strip that starts at `seq`, in which nothing has finished."""
         self.words[_PROGRESS] = seq << 8 | _NONE_FINISHED
+
+    def restart_clock(self) -> None:
+        """Give the running item its whole timeout again."""
+        self.words[STARTED_NS] = time.perf_counter_ns()
 
     # The pool's side.
 

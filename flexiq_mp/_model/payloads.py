@@ -22,6 +22,7 @@ class Payload(NamedTuple):
     attached: Sequence[Payload] | None = None  # see `WithPayloads`
     # For the results of flattened children: all their values. `data` is then `value_offsets`.
     values: Sequence[Block] | None = None
+    is_total: bool = False  # Its one value is a `reduce`'s total of all the block's results.
 
     @property
     def size(self) -> int:

@@ -34,6 +34,7 @@ def repr_values(values: Mapping[str, object]) -> dict[str, str]:
 class RunKind(StrEnum):
     MAP = "map"
     CSV = "csv"
+    REDUCE = "reduce"
     WORKFLOW = "workflow"
 
 
@@ -45,18 +46,20 @@ class NodeKind(StrEnum):
     STEP = "step"
     FAN_OUT = "fan_out"
     FAN_IN = "fan_in"
+    REDUCE = "reduce"
 
     @property
     def has_children(self) -> bool:
-        return self not in (NodeKind.STEP, NodeKind.FAN_IN)
+        return self not in (NodeKind.STEP, NodeKind.FAN_IN, NodeKind.REDUCE)
 
 
 class Role(IntEnum):
     """What a node's block holds. Parts are a producer's result, cut up for a fan-out.
 
-    The roles after those three are for what a rerun has set aside; see `_store.kept`.
+    The roles after PARTS are for what a rerun has set aside; see `_store.kept`.
     """
 
+    TOTALS = -1  # see `_store.totals`
     ITEMS = 0
     RESULTS = 1
     PARTS = 2
@@ -83,11 +86,12 @@ class NodePlan(NamedTuple):
     flatten: bool = False
     on_error: str = "raise"
     has_kwargs: bool = False  # for a fan-out, whose function is then stored as a step's is
+    folds: bool = False  # for a `reduce`: a map of its results, and a step of its source's values
 
     @property
     def source(self) -> str | None:
         """The step whose values are this one's items, if there is one."""
-        return self.after[0] if self.kind is NodeKind.FAN_OUT else None
+        return self.after[0] if self.kind in (NodeKind.FAN_OUT, NodeKind.REDUCE) else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The fingerprint of a workflow that a task captures must stay as format 1 took it.
@@ -127,6 +131,8 @@ class NodeRecord(NamedTuple):
     dead: Sequence[int] = ()
     attempt_counts: Mapping[int, AttemptCounts] = MappingProxyType({})
     needs_check: bool = False  # It has results set aside, which may hold after all.
+    totals: Sequence[tuple[int, int]] = ()
+    values_to_fold: int = 0  # of a workflow's `reduce` that has got them
 
 
 class RunRecord(NamedTuple):
@@ -169,6 +175,18 @@ class ItemChunk(NamedTuple):
     fingerprint: Fingerprint = MappingProxyType({})
     first_line: int | None = None  # where the first block begins, in a text file
     reuse: Reuse | None = None
+    more_follows: bool = False  # at once, so a range that is not whole yet may wait for it
+
+
+def joined_chunks(chunks: Sequence[ItemChunk]) -> ItemChunk:
+    """Return one chunk with the items of all these. It is not the last."""
+    return ItemChunk(
+        [block for chunk in chunks for block in chunk.blocks],
+        False,
+        {name: payload for chunk in chunks for name, payload in chunk.definitions.items()},
+        {name: parts for chunk in chunks for name, parts in chunk.fingerprint.items()},
+        chunks[0].first_line if chunks else None,
+    )
 
 
 class RunSpec(NamedTuple):
@@ -225,6 +243,14 @@ class Checked(NamedTuple):
     reuse: Reuse
 
 
+class TotalsReplaced(NamedTuple):
+    """A fold task's total takes the place of those that it joined. Without one, all are dropped."""
+
+    node: int
+    total: Block | None = None
+    timing: BatchTiming | None = None
+
+
 class FoundIndexed(NamedTuple):
     """The random streams of the node's items depend on their indices."""
 
@@ -269,6 +295,7 @@ Change = (
     | AttemptFailed
     | Expanded
     | Checked
+    | TotalsReplaced
     | FoundIndexed
     | ResultInvalidated
     | Dropped

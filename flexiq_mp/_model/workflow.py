@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, Self, Unpack
 
+from flexiq_mp._model.fold_options import MISSING, fold_options
 from flexiq_mp._model.html import ShownAsHtml
 from flexiq_mp._model.options import (
     StepKeywords,
@@ -21,7 +22,11 @@ from flexiq_mp.errors import OptionError, WorkflowError
 from flexiq_mp.stored import public, stored_name
 
 _CONDITIONS = ("on_success", "on_failure", "always")
-_MERMAID_SHAPES = {NodeKind.FAN_OUT: '[["{}"]]', NodeKind.FAN_IN: '(["{}"])'}
+_MERMAID_SHAPES = {
+    NodeKind.FAN_OUT: '[["{}"]]',
+    NodeKind.FAN_IN: '(["{}"])',
+    NodeKind.REDUCE: '(["{}"])',
+}
 
 
 @stored_name
@@ -38,8 +43,8 @@ class Step(NamedTuple):
 class Workflow(ShownAsHtml):
     """A workflow is a graph of steps, which `Executor.submit_workflow` runs.
 
-    `step`, `fan_out` and `fan_in` each add one step, after steps that are already there, and
-    return the workflow. A notebook shows it as a diagram.
+    `step`, `fan_out`, `fan_in` and `reduce` each add one step, after steps that are already there,
+    and return the workflow. A notebook shows it as a diagram.
 
     Args:
         name: The workflow's name, which its runs show.
@@ -215,6 +220,48 @@ class Workflow(ShownAsHtml):
             raise WorkflowError(f"fan-in {name!r} must follow a fan-out, and {after[0]!r} is none")
         plan = NodePlan(name, NodeKind.FAN_IN, TaskOptions.parse(options), after, condition, after)
         return self._add(Step(plan, fn, (ResultOf(after[0]),)))
+
+    def reduce(
+        self,
+        name: str,
+        combine: Callable[[Any, Any], Any],
+        *,
+        after: str | Iterable[str] = (),
+        merge: Callable[[Any, Any], Any] | None = None,
+        initial: Any = MISSING,
+        **options: Unpack[StepKeywords],
+    ) -> Self:
+        """Add a step that folds another's values into one total, and return the workflow.
+
+        It works as `fq.reduce` does: on many workers, and with few values in memory at a time.
+
+        Args:
+            name: The step's name, which must be new and have no "[".
+            combine: Takes a total and a value, and returns the new total.
+            after: The name of a fan-out, or of a step that returns a list.
+            merge: Joins two totals, the earlier first. It is needed unless `combine` is
+                `operator.add`, `mul`, `or_`, `and_`, `min` or `max`.
+            initial: The total to start from. With `merge`, it must be neutral.
+            max_retries: Further attempts at a range after an exception or a timeout (default 0).
+            retry_delay: Seconds before the first retry, doubling after that (default 0).
+            task_timeout: Seconds that one call of `combine` or `merge` may take (default None).
+            priority: Higher starts first (default 0).
+            queue: The queue whose throttle applies (default "default").
+            seed: Seeds the global generators of `random`, NumPy and PyTorch (default None).
+
+        Example:
+            workflow = fq.Workflow("longest").step("words", str.split, args=("a bc",))
+            workflow.fan_out("length", len, after="words").reduce("most", max, after="length")
+            with fq.Executor() as executor:
+                assert executor.submit_workflow(workflow).result() == 2
+        """
+        after = self._only_predecessor(name, after)
+        try:
+            kwargs = fold_options(combine, merge, initial)
+        except OptionError as error:
+            raise WorkflowError(f"step {name!r}: {error}") from None
+        plan = NodePlan(name, NodeKind.REDUCE, TaskOptions.parse(options), after, folds=True)
+        return self._add(Step(plan, combine, (), kwargs))
 
     def to_mermaid(self) -> str:
         """Return the graph as the text of a Mermaid flowchart.

@@ -156,6 +156,10 @@ class Serializer:
             values, start, within
         )
 
+    def payload_of(self, value: object) -> Payload:
+        """Pickle one value as a payload of its own, or raise `SerializationError`."""
+        return next(self.blocks([self.snapshot(value)], 0, snapshots=True)).payload
+
     def packed_block(self, values: Packed, start: int) -> Block:
         """Pickle packed values as one block, whatever their size."""
         pickler = ValuePickler(self.registry)

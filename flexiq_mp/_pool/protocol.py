@@ -41,6 +41,7 @@ class Batch:
     groups: Groups | None = None
     allowance: Allowance | None = None
     is_alone: bool = True  # If not, a kill for lack of memory counts as no attempt.
+    is_folded: bool = False
 
     def group_of(self, index: int) -> Span:
         """Return the items that the function gets together with this one."""
@@ -50,7 +51,16 @@ class Batch:
     def message(self, seq: int, blocks: Sequence[Block | None]) -> RunBatch:
         key = self.task.key
         return RunBatch(
-            key, seq, self.start, self.stop, blocks, self.inputs, None, self.groups, self.allowance
+            key,
+            seq,
+            self.start,
+            self.stop,
+            blocks,
+            self.inputs,
+            None,
+            self.groups,
+            self.is_folded,
+            self.allowance,
         )
 
 

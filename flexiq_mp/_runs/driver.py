@@ -22,7 +22,7 @@ from flexiq_mp._model.payloads import DeadLetter
 from flexiq_mp._model.records import ItemChunk
 from flexiq_mp._model.status import RunState
 from flexiq_mp._runs.read_ahead import ReadAhead, ResultReleaser
-from flexiq_mp._runs.result_buffer import ResultBuffer, Results
+from flexiq_mp._runs.result_buffer import ResultBuffer, ResultCounter, Results
 from flexiq_mp._runs.runtime import note_consumer
 from flexiq_mp._runs.spec import ExecutionMode
 from flexiq_mp._store import queries
@@ -145,6 +145,7 @@ class MapDriver:
         self._stores_all = is_durable and source.is_in_memory and not lazy
         self._read_ahead = ReadAhead(counts_results=lazy)
         self._delivered = 0
+        self._folds = self._has_promised_more = False
         self._source_error: Exception | None = None
 
     def start(
@@ -153,7 +154,8 @@ class MapDriver:
         session, source, store = self.session, self.source, self.session.claim.store
         node, done, is_sealed, plan = store.read(queries.map_progress, session.claim.run)
         self._read_ahead.group_size = plan.options.batch_size or 1
-        self.buffer = ResultBuffer(
+        self._folds = plan.folds
+        self.buffer = (ResultCounter if plan.folds else ResultBuffer)(
             session, node, done, ordered=ordered, failures_first=failures_first
         )
         self.failure = source.failure_maker(store, node, self._name)
@@ -173,6 +175,9 @@ class MapDriver:
         return drive(self.session, self.buffer, self, early_end)
 
     def add_items(self, chunk: ItemChunk) -> None:
+        if self._folds:
+            self._has_promised_more = bool(chunk.blocks) and self.source.is_quick and not chunk.last
+            chunk = chunk._replace(more_follows=self._has_promised_more)
         self._read_ahead.note_items(chunk)
         self.session.send(commands.AddItems(chunk))
 
@@ -197,6 +202,8 @@ class MapDriver:
         if self.is_kept and self._releaser:
             self._releaser.flush()
         session.send(commands.Finish(summary, must_record), urgent=must_record)
+        if self._folds and self._manager.mode.is_inline and not session.has_ended:
+            session.run_inline_batches()
         if not must_record:
             self._manager.discard(session.claim.run)
         elif session.wait() and session.error:
@@ -236,6 +243,12 @@ class MapDriver:
     # As a `Feeder`.
 
     def feed(self, *, has_result: bool) -> bool:
+        has_fed = self._feed(has_result=has_result)
+        if self._has_promised_more and not has_fed:
+            self.add_items(ItemChunk())
+        return has_fed
+
+    def _feed(self, *, has_result: bool) -> bool:
         self._show_progress()
         source = self.source
         if source.is_exhausted or self._source_error:

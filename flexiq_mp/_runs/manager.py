@@ -77,6 +77,7 @@ class RunManager:
         self.check(builder)
         builder.initialize_inline()
         with self._new_session(builder.serializer) as session:
+            builder.session = session
             chunks: list[ItemChunk] = []
             builder.is_stored = self._reconcile(session, builder, source, on_change)
             if source and first_items is None:
@@ -132,6 +133,7 @@ class RunManager:
         request, has_files = builder.request(), format_of(builder.spec.kind) is not None
         with (
             contextlib.closing(source) if source else contextlib.nullcontext(),
+            _abandoning(builder),
             self.open(builder, source, on_change, None) as session,
         ):
             key = session.claim.run
@@ -420,6 +422,15 @@ class RunManager:
                     f"an unfinished run of this is in the store: resume it with run_id={run_id!r}"
                 )
                 return
+
+
+@contextlib.contextmanager
+def _abandoning(builder: RunBuilder) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        builder.abandon()
+        raise
 
 
 def stored_serializer(

@@ -179,3 +179,17 @@ class ResultBuffer:
         while (due := self._early.pop(self._next, None)) is not None:
             self._ready.append(due)
             self._next = due.at + 1 if isinstance(due, DeadLetter) else due.stop
+
+
+class ResultCounter(ResultBuffer):
+    """A buffer for a consumer that only counts results. It gives a range in place of the values."""
+
+    def _read_page(self, start: int) -> None:
+        stop = self._stored.first[1]
+        self._stored.remove(start, stop)
+        super()._admit(_Unpacked(start, stop, range(start, stop), {}))
+
+    def _admit(self, piece: Block | _Unpacked | DeadLetter) -> None:
+        if isinstance(piece, Block):
+            piece = _Unpacked(piece.start, piece.stop, range(piece.start, piece.stop), {})
+        super()._admit(piece)

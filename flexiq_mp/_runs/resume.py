@@ -12,6 +12,7 @@ from typing import IO, Any
 from flexiq_mp._display.text import pluralize, print_notice
 from flexiq_mp._fingerprint.digests import describe_changes, differing
 from flexiq_mp._formats.base import Source
+from flexiq_mp._model.fold_tree import FOLD
 from flexiq_mp._model.payloads import Block, Payload
 from flexiq_mp._model.records import (
     ARGUMENTS,
@@ -25,8 +26,11 @@ from flexiq_mp._model.records import (
     Fingerprint,
     ItemChunk,
     NodeRecord,
+    Reuse,
+    Role,
     RunKind,
     RunSpec,
+    StoredSpan,
 )
 from flexiq_mp._pickling.layout import have_same_bytes
 from flexiq_mp._pickling.packed import contents_of
@@ -34,7 +38,8 @@ from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._runs import closures, step_checks
 from flexiq_mp._runs.file_checks import FileCheck
 from flexiq_mp._runs.matching import KeyReader, Matcher, Tally
-from flexiq_mp._store import blocks, kept, queries, runs
+from flexiq_mp._runs.whole_totals import WholeTotals
+from flexiq_mp._store import blocks, changes, kept, queries, runs, totals
 from flexiq_mp._store.claims import Claim
 from flexiq_mp._store.transaction import Transaction
 from flexiq_mp._world.capture import OPTIONAL
@@ -75,6 +80,8 @@ class Resumer:
         self._lines: dict[int, int] = {}
         self._has_changed = False
         self._matcher: Matcher | None = None
+        self._totals: WholeTotals | None = None
+        self._position = 0  # of the next item to match
         self._tally = Tally()
 
     def is_same_kind(self) -> bool:
@@ -102,13 +109,22 @@ class Resumer:
     # As a `Reuser`.
 
     def portion(self, most: int) -> int:
-        return self._matcher.portion(most) if self._matcher else most
+        most = self._matcher.portion(most) if self._matcher else most
+        return self._totals.portion(self._position, most) if self._totals else most
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._totals and self._totals.is_holding)
 
     def with_reuse(self, chunk: ItemChunk) -> ItemChunk:
         if self._matcher is None:
             return chunk
         chunk = chunk._replace(fingerprint=self._compare_input(chunk))
         reuse = self._matcher.match_blocks(chunk.blocks)
+        if self._totals:
+            self._position = chunk.blocks[-1].stop if chunk.blocks else self._position
+            chunk = self._totals.add(chunk, reuse)
+            reuse = chunk.reuse or Reuse()
         self._tally.add(sum(block.stop - block.start for block in chunk.blocks), reuse)
         if chunk.last:
             self._matcher = None
@@ -209,6 +225,9 @@ class Resumer:
             if new.kind is RunKind.WORKFLOW:  # for `check_step`
                 new = new._replace(settings={**new.settings, "on_change": self._on_change})
             runs.revise(tx, run, new)
+            if fingerprint.get(FOLD) != new.fingerprint.get(FOLD):  # Only single results hold.
+                totals.drop_results(tx, self._stored.nodes[0].key)
+                changes.recount(tx, self._stored.nodes[0].key)
             runs.note_owner(tx, run, served=False, checks_items=not has_read_items)
             fingerprint = dict(new.fingerprint)
         runs.replace_code(tx, run, {}, self._definitions, fingerprint | self._input_fingerprint)
@@ -229,6 +248,11 @@ class Resumer:
         is_other = same < node.progress.total or pending is not None or self._starts_afresh
         is_open = is_other or not node.progress.sealed or source.has_more()
 
+        # The part of a total before the first difference goes, but the rest may yet match.
+        begun = self._store.read(blocks.spans, node.key, Role.RESULTS, same - 1, same + 1)
+        begun = [s._replace(stop=same) for s in begun if s.start < same < s.stop]
+        begun = [span for span in begun if not stale or stale[-1] < span.start]
+
         def update(tx: Transaction, run: int) -> None:
             runs.update_map(tx, run, same if is_open else None, stale, self._form(old=True))
             runs.renumber_lines(tx, run, self._lines)
@@ -240,7 +264,7 @@ class Resumer:
             self._store.read(queries.load_summary, self._run).nodes[0].progress.completed
         )
         if is_open and self._store.read(kept.generations, node.key):
-            self._match_the_rest(source, pending)
+            self._match_the_rest(source, pending, begun)
             return
         if pending:
             self._claim.write(runs.add_items, [pending])
@@ -296,8 +320,13 @@ class Resumer:
         fingerprint = self._old_fingerprint if old else self._input_fingerprint
         return json.dumps(fingerprint[INPUT_FORM]) if INPUT_FORM in fingerprint else ""
 
-    def _match_the_rest(self, source: Source, pending: ItemChunk | None) -> None:
+    def _match_the_rest(
+        self, source: Source, pending: ItemChunk | None, begun: Sequence[StoredSpan]
+    ) -> None:
         node = self._stored.nodes[0]
+        if folded := self._store.read(totals.results_of, node.key):
+            self._totals, self._position = WholeTotals(folded, begun), source.position
+            self._tally.new += sum(s.stop - s.start for s in begun if s.parcel in folded)
         reader, files = KeyReader(self._store, self._serializer, 4), self._files[node.plan.name]
         usable = self._store.read(kept.generations, node.key, self._form(old=False))
         self._matcher = Matcher(self._store, node.key, reader, files, usable)
@@ -306,7 +335,7 @@ class Resumer:
         chunks = [self.with_reuse(pending)] if pending else []
         source.reuser, source.is_exhausted = self, False
         # A list is matched before anything runs. A lazy input is matched as the run reads it.
-        while source.is_in_memory and not source.is_exhausted:
+        while (source.is_in_memory or self.is_holding) and not source.is_exhausted:
             source.read_portion(sys.maxsize, chunks.append)
             if sum(b.payload.size for c in chunks for b in c.blocks) > _MAX_POSTPONED_IN_MEMORY:
                 self._claim.write(runs.add_items, chunks)

@@ -13,10 +13,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from flexiq_mp._coordinator.commands import PlaceInLine
-from flexiq_mp._coordinator.session import RunConfig
+from flexiq_mp._coordinator.session import RunConfig, RunSession
 from flexiq_mp._display.output import announce_streams
 from flexiq_mp._ipc.messages import CallerEnvironment, LogSettings
 from flexiq_mp._model import references
+from flexiq_mp._model.fold_tree import FOLD
 from flexiq_mp._model.memory import memory_definition
 from flexiq_mp._model.options import PER_ITEM, TaskOptions, check_callable, check_name, name_of
 from flexiq_mp._model.payloads import Payload
@@ -33,6 +34,7 @@ from flexiq_mp._model.records import (
     RunSpec,
     repr_values,
 )
+from flexiq_mp._model.status import RunState
 from flexiq_mp._pickling import generators
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._runs.call_setup import CallSetup, check_signature
@@ -182,6 +184,7 @@ class RunBuilder:
         self._setup = setup
         self.mode = mode
         self.given_id = run_id
+        self.session: RunSession | None = None  # from the moment that it may hold a claim
         self.is_stored = False  # The manager found a run of this id.
         self.serializer = CallerSerializer()
         self.serializer.registry.is_durable = mode.is_durable
@@ -223,6 +226,11 @@ class RunBuilder:
             **options,
         )
 
+    def abandon(self) -> None:
+        """Release the run after an exception, which may have come before any `with` took it."""
+        if self.session and not self.session.has_ended:
+            self.session.stop(RunState.INTERRUPTED)
+
     def request(self) -> PlaceInLine:
         return PlaceInLine(self.spec.nodes[0].options, self.settings.get("partition_key"))
 
@@ -235,10 +243,13 @@ class RunBuilder:
         result_affecting: Mapping[str, Any] | None = None,
         *,
         iterables: int = 1,
+        fold: tuple[Any, ...] | None = None,
+        skips: bool = False,
     ) -> RunBuilder:
         """`result_affecting` has the options of a file job that decide its results.
 
-        With several `iterables`, each item is a tuple of as many arguments.
+        With several `iterables`, each item is a tuple of as many arguments. A `reduce` gives its
+        `fold` as `Fold.of` takes it, and says if it `skips` failed items.
         """
         check_callable("fn", fn)
         name, kwargs = name_of(fn), self._setup.kwargs if self._setup else {}
@@ -269,7 +280,16 @@ class RunBuilder:
                 **(result_affecting or {}),
             }
             self._fingerprint[ARGUMENTS] = repr_values(decisive)
-        return self._finish(run_kind, name, [NodePlan(name, kind, options)])
+        plan = NodePlan(name, kind, options)
+        if fold:
+            self._functions[FOLD] = dump_function(self.serializer, fold)
+            if self.mode.is_durable:
+                others = fold[2]["merge"], fold[2]["first"]
+                self._fingerprint[FOLD] = digest(fold[0], "combine", self._libraries) | digest(
+                    others, "merge or initial", self._libraries
+                )
+            plan = plan._replace(folds=True, on_error="skip" if skips else "raise")
+        return self._finish(RunKind.REDUCE if fold else run_kind, name, [plan])
 
     def for_calls(self) -> RunBuilder:
         """For futures: the run has no function, since each item brings its own."""

@@ -266,6 +266,8 @@ class Dispatcher:
         if receiver.has_queues:
             # One batch must not hold all that the parent may, and leave its other slots idle.
             size = min(size, -(-parent.capacity // parent.concurrency))
+        elif request.folds:
+            size = request.sizer.size_to_fold(size, request.waiting.first[0], waiting, slots)
         span = self._take(parent, request, request.demand.max_batch(claim.index, size))
         batch = Assignment(request, rank, parent, slot, *span, claim, is_trial)
         parent.assigned += span[1] - span[0]

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from flexiq_mp._model.fold_tree import subtree_at
+
 TARGET_SECONDS = 0.06
 MAX_ITEMS = 131_072
 MAX_BYTES = 2 << 20
 _NOT_WORTH_SHARING_SECONDS = 0.001
 _MIN_SHARE, _MAX_SMALLEST_BATCH_SECONDS = 0.01, 0.004
 _MIN_PATIENCE_SECONDS = 0.015
+_MAX_FOLDED_SECONDS = 1.0  # all of which a crash would cost
+MIN_FOLDED_ITEMS, MAX_FOLDED_BYTES = 256, 8 << 20
 MAX_TRIAL_ITEMS, TRIAL_SECONDS = 16, 0.001
 _SERVICE_SECONDS, _MAX_ROUND_SECONDS = 0.0003, 0.04
 _PAUSE_SHARE, _MAX_UNREAD_BYTES = 0.05, 64 << 10
@@ -70,6 +74,14 @@ class BatchSizer:
         negligible = min(self._seconds_spent * _MIN_SHARE, _MAX_SMALLEST_BATCH_SECONDS)
         least = int(max(_NOT_WORTH_SHARING_SECONDS, negligible, round_trip) / self.seconds_per_item)
         return min(self.full_size(round_trip), max(waiting // (2 * slots), least, 1))
+
+    def size_to_fold(self, size: int, start: int, waiting: int, slots: int) -> int:
+        """Return a `reduce`'s batch size: a whole range, if that leaves the others enough to do."""
+        first, stop = subtree_at(start)
+        count = min(stop - start, waiting)
+        seconds = count * (self.seconds_per_item or _MAX_FOLDED_SECONDS + 1)
+        limit = _MAX_FOLDED_SECONDS if 2 * waiting >= slots * (stop - first) else self.target
+        return count if start == first and seconds <= limit else min(size, count)
 
     def is_quick(self, round_trip: float) -> bool:
         """Whether a batch will be over so soon that another may wait behind it."""

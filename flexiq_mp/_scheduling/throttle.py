@@ -30,6 +30,7 @@ class Request:
         self.rank: Rank | None = None  # its place there, if it has one
         self.divisible = False
         self.closed = False
+        self.folds = False  # A worker that gets a whole range of it folds the results.
         self._cuts: list[int] = []
         self.groups = Groups(options.batch_size, self._cuts) if options.batch_size else None
         # Each chunk has its own age, or an endless input would starve every later request.

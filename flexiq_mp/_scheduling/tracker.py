@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from flexiq_mp._model import records
+from flexiq_mp._model.fold_tree import subtree_at
 from flexiq_mp._model.payloads import Block, DeadLetter, ErrorRecord, FailedAttempt, value_offsets
 from flexiq_mp._model.ranges import IndexSet, Span
 from flexiq_mp._model.records import (
@@ -13,6 +15,8 @@ from flexiq_mp._model.records import (
     BatchTiming,
     Change,
     ItemChunk,
+    NodeKind,
+    NodePlan,
     NodeProgress,
     NodeRecord,
     Reuse,
@@ -20,6 +24,7 @@ from flexiq_mp._model.records import (
     RunRecord,
 )
 from flexiq_mp._model.status import NodeState, RunState
+from flexiq_mp._scheduling.folding import FoldPlan
 
 CRASH_RETRIES = 2
 _MAX_DOUBLINGS = 40
@@ -37,6 +42,7 @@ class Node:
         self.below_failure = False
         self.needs_check = record.needs_check
         self.is_indexed = False
+        self.folder: Folder | None = None
         self.restore(record)
 
     def restore(self, record: NodeRecord) -> None:
@@ -56,6 +62,11 @@ class Node:
         self.attempt_counts = {
             at: each for at, each in record.attempt_counts.items() if at not in self.settled
         }
+        self.held_from: int | None = (
+            None  # where the range starts whose last items are on their way
+        )
+        if self.plan.folds:
+            self.folder = Folder(self, record)
 
     def progress(self) -> NodeProgress:
         return NodeProgress(
@@ -76,12 +87,19 @@ class Node:
 
     @property
     def is_exhausted(self) -> bool:
-        return self.sealed and len(self.settled) == self.total
+        if not self.sealed or len(self.settled) < self.total:
+            return False
+        is_stuck = self.failed and self.plan.on_error == "raise"
+        return bool(is_stuck or not (self.folder and self.folder.is_needed))
 
     @property
     def ready_count(self) -> int:
         """How many of its items may run. A group waits until it is whole."""
+        if self.folder and self.plan.source:  # Its one item returns the total.
+            return 0 if self.folder.is_needed else self.total
         size = self.plan.options.batch_size
+        if self.held_from is not None and not size:
+            return self.held_from
         return self.total - self.total % size if size and not self.sealed else self.total
 
     @property
@@ -152,6 +170,35 @@ class Node:
         return [(span, 0.0) for span in ready] + [((at, at + 1), due) for at, due in delayed]
 
 
+class Folder(Node):
+    """The fold tasks of a `reduce`'s node. They run as items do, but only their totals are stored.
+
+    They fold a map's results, or the items of a workflow's step.
+    """
+
+    def __init__(self, node: Node, record: NodeRecord) -> None:
+        memory = node.plan.options.memory if node.plan.source else None
+        options = replace(node.plan.options, batch_size=None, memory=memory)
+        plan = NodePlan(node.plan.name, NodeKind.STEP, options)
+        super().__init__(NodeRecord(node.key, plan, NodeProgress()))
+        self.node = node
+        if node.plan.source:
+            values, count = IndexSet([(0, record.values_to_fold)]), record.values_to_fold
+        else:
+            values, count = IndexSet(node.settled), node.total
+            for index in record.dead if node.plan.on_error == "raise" else ():
+                values.remove(index, index + 1)
+        # A total has left out the items that failed, and these may now run again.
+        self.has_outdated_totals = any(values.gaps(*span) for span in record.totals)
+        totals = () if self.has_outdated_totals else record.totals
+        self.fold = FoldPlan(values, totals, count if node.sealed else None)
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether there is more to fold. A step that has kept its result needs no total."""
+        return not (self.fold.is_done or (self.node.plan.source and self.node.settled))
+
+
 class ReadyRange(NamedTuple):
     """Items that may run now, or from the time `not_before`."""
 
@@ -167,8 +214,14 @@ class Tracker:
     """
 
     def __init__(
-        self, record: RunRecord, *, requeue_failed: bool = False, awaits_consumer: bool = False
+        self,
+        record: RunRecord,
+        *,
+        requeue_failed: bool = False,
+        awaits_consumer: bool = False,
+        is_temporary: bool = False,
     ) -> None:
+        self._is_temporary = is_temporary
         self.state = record.state
         self.awaits_consumer = awaits_consumer
         self.is_over = False
@@ -209,6 +262,7 @@ class Tracker:
         if reuse.parts is not None:
             node.parts = reuse.parts
         self._offers += [ReadyRange(node, span, due) for span, due in node.unfinished()]
+        self._offer_folds(node)
         self._check(node)
 
     def note_indexed(self, node: Node) -> None:
@@ -223,6 +277,14 @@ class Tracker:
             node.total = chunk.blocks[-1].stop
             if chunk.reuse:
                 node.reuse(chunk.reuse)
+        if node.folder:
+            waits = chunk.more_follows and not chunk.last and subtree_at(node.total)[0]
+            node.held_from = max(start, waits) if waits else None
+            for low, high, _, _ in chunk.reuse.results if chunk.reuse else ():
+                node.folder.fold.add_values(low, high)
+            if node.sealed:
+                node.folder.fold.seal(node.total)
+            self._offer_folds(node)
         self._offers += [ReadyRange(node, x) for x in node.settled.gaps(start, node.ready_count)]
         self._check(node)
 
@@ -252,7 +314,39 @@ class Tracker:
                 offsets = value_offsets(block.payload.data)
                 count = offsets[block.stop - block.origin] - offsets[block.start - block.origin]
                 node.parts = int(node.parts or 0) + count
+        if node.folder and not node.plan.source:
+            for start, stop, _, payload in blocks:
+                node.folder.fold.add_values(start, stop, payload.size, is_total=payload.is_total)
+            self._offer_folds(node)
         self._check(node)
+
+    def add_total(self, folder: Folder, block: Block, timing: BatchTiming) -> None:
+        """Take a fold task's result."""
+        node, (start, stop) = folder.node, folder.fold.finish(block.start)
+        total = Block(start, stop, start, block.payload)
+        self._changes.append(records.TotalsReplaced(node.key, total, timing))
+        if node.plan.source:
+            self._offers += [ReadyRange(node, span, due) for span, due in node.unfinished()]
+        elif self._is_temporary and node.plan.on_error == "raise":
+            self.release(node, (start, stop))  # Under "skip", a retry would fold them again.
+        self._offer_folds(node)
+        self._check(node)
+
+    def add_fold_fault(
+        self, folder: Folder, fault: FailedAttempt, timing: BatchTiming, now: float
+    ) -> bool:
+        """Take a fold task's failed attempt. True if that was its last, which fails the node."""
+        node, (attempt, retry_at) = folder.node, folder.record_failure(fault, now)
+        if retry_at is not None:
+            self._offers.append(ReadyRange(folder, (fault.at, fault.at + 1), retry_at))
+        elif not node.plan.source:
+            self.fail_node(node, fault.error._replace(pickled=None))
+        elif not node.settled:
+            node.attempts += 1
+            node.dead_letter(fault := fault._replace(at=0))
+            self._record(node, records.AttemptFailed(node.key, fault, attempt, None, timing))
+            self._check(node)
+        return retry_at is None
 
     def add_fault(
         self, node: Node, fault: FailedAttempt, timing: BatchTiming, now: float
@@ -262,6 +356,9 @@ class Tracker:
         if retry_at is not None:
             self._offers.append(ReadyRange(node, (fault.at, fault.at + 1), retry_at))
             return None
+        if node.folder and node.plan.on_error == "skip":
+            node.folder.fold.add_values(fault.at, fault.at + 1)
+            self._offer_folds(node)
         self._check(node)
         return DeadLetter(fault.at, fault.error, attempt)
 
@@ -333,6 +430,8 @@ class Tracker:
                 self.awaits_consumer or not node.is_exhausted
             ):
                 node.state = NodeState.RUNNING
+            if node.folder and node.folder.has_outdated_totals:
+                self._changes.append(records.TotalsReplaced(node.key))
             if stored.progress.running:
                 self._touched[node] = None
             self._unsettled += not node.state.is_final
@@ -357,6 +456,7 @@ class Tracker:
             self._checks.append(node)
             return None
         self._offers += [ReadyRange(node, span, due) for span, due in node.unfinished()]
+        self._offer_folds(node)
         return self._end_of(node)
 
     def _expand(self, node: Node) -> bool:
@@ -365,11 +465,18 @@ class Tracker:
         if isinstance(count, int) and (cap is None or count <= cap):
             node.total, node.sealed = count, True
             self._record(node, records.Expanded(node.key, source.record()))
+            if node.plan.folds:
+                node.folder = Folder(node, node.record()._replace(values_to_fold=count))
             return True
         reason = count if isinstance(count, str) else f"it has more than max_children={cap} items"
-        message = f"{node.plan.name!r} cannot fan out the result of {source.plan.name!r}: {reason}"
+        verb = "reduce" if node.plan.folds else "fan out"
+        message = f"{node.plan.name!r} cannot {verb} the result of {source.plan.name!r}: {reason}"
         node.error = ErrorRecord("WorkflowError", message)
         return False
+
+    def _offer_folds(self, node: Node) -> None:
+        if (folder := node.folder) and folder.is_needed:
+            self._offers += [ReadyRange(folder, (n, n + 1)) for n in folder.fold.take_new_tasks()]
 
     def _end_of(self, node: Node) -> NodeState | None:
         if self.awaits_consumer or node.needs_check or not node.is_exhausted:

@@ -12,7 +12,7 @@ from flexiq_mp._model.payloads import Block, Payload
 from flexiq_mp._model.records import BatchTiming, Change, NodeProgress, Role
 from flexiq_mp._model.status import RunState
 from flexiq_mp._store import blocks as stored
-from flexiq_mp._store import file_notes, kept, values
+from flexiq_mp._store import file_notes, kept, totals, values
 from flexiq_mp._store.blocks import TOUCHING
 from flexiq_mp._store.transaction import Transaction, error_to_json
 
@@ -40,6 +40,9 @@ def apply(tx: Transaction, run: int, changes: Iterable[Change]) -> None:
             case records.Checked(node, reuse):
                 _add_reused(tx, node, reuse)
                 kept.note_matched(tx, node)
+            case records.TotalsReplaced(node, total, timing):
+                totals.drop(tx, node, *total[:2] if total else ())
+                add_blocks(tx, run, node, Role.TOTALS, [total] if total else [], timing)
             case records.FoundIndexed(node):
                 tx.run("INSERT OR IGNORE INTO indexed_nodes VALUES (?)", node)
             case records.ResultInvalidated(node, at):
@@ -88,6 +91,8 @@ def add_blocks(
     rows = []
     for start, stop, origin, payload in blocks:
         key = keys[id(payload)]
+        if payload.is_total:
+            totals.note_result(tx, node, key, (start, stop))
         rows.append((node, int(role), start, stop, origin, key, line, *(timing or _NO_TIMING)))
         line = timing = None  # Both belong to the whole, and the first row carries them.
     tx.connection.executemany("INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
@@ -136,6 +141,7 @@ def forget_outcomes(tx: Transaction, node: int, spans: Sequence[tuple[int, int]]
 
 def recount(tx: Transaction, node: int) -> None:
     """Count a node's outcomes anew, and reopen it and its run."""
+    totals.drop_outdated(tx, node)
     completed = tx.value(
         "SELECT coalesce(sum(stop - start), 0) FROM spans WHERE node = ? AND role = ?",
         node,
@@ -162,7 +168,8 @@ def reset(tx: Transaction, node: int) -> None:
     """Forget all of a node's items, results and failures, but not what a rerun has set aside."""
     tx.run("DELETE FROM spans WHERE node = ? AND role <= ?", node, Role.PARTS)
     if tx.value(
-        "SELECT json_extract(plan, '$.kind') NOT IN ('step', 'fan_in') FROM nodes WHERE key = ?",
+        "SELECT json_extract(plan, '$.kind') NOT IN ('step', 'fan_in', 'reduce')"
+        " FROM nodes WHERE key = ?",
         node,
     ):
         kept.drop_stale(tx, node)  # They stand at the indices of items that are gone.

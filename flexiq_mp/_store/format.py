@@ -20,6 +20,7 @@ _TABLES_OF_FORMAT_2 = (
     "written_files",
     "folder_entries",
     "value_blocks",
+    "total_parcels",
 )
 
 

@@ -21,7 +21,7 @@ from flexiq_mp._model.records import (
     RunRecord,
 )
 from flexiq_mp._model.status import NodeState, RunState
-from flexiq_mp._store import blocks, kept, values
+from flexiq_mp._store import blocks, kept, totals, values
 from flexiq_mp._store.transaction import Transaction, error_from_json
 from flexiq_mp.errors import UnknownRunError
 
@@ -52,6 +52,7 @@ def plan_from_json(text: str) -> NodePlan:
         fields.get("flatten", False),
         fields.get("on_error", "raise"),
         fields.get("has_kwargs", False),
+        fields.get("folds", False),
     )
 
 
@@ -102,10 +103,10 @@ def record(tx: Transaction, run: int, *, with_settings: bool = True) -> RunRecor
 
 
 def is_indexed(tx: Transaction, node: int) -> bool:
-    """Tell whether the random streams of a node's items depend on their indices."""
+    """Tell whether a node's results depend on their indices, by random streams or as totals."""
     plan = plan_from_json(tx.value("SELECT plan FROM nodes WHERE key = ?", node))
     is_found = tx.row("SELECT 1 FROM indexed_nodes WHERE node = ?", node) is not None
-    return is_found or plan.options.seed is not None
+    return is_found or plan.options.seed is not None or bool(totals.results_of(tx, node))
 
 
 def map_progress(tx: Transaction, run: int) -> tuple[int, list[tuple[int, int]], bool, NodePlan]:
@@ -218,6 +219,12 @@ def _with_items(tx: Transaction, node: NodeRecord) -> NodeRecord:
     if node.plan.flatten:  # Counted anew, since reruns and repairs take results away.
         count = values.count_flattened(tx, blocks.spans(tx, node.key, Role.RESULTS))
         node = node._replace(progress=node.progress._replace(parts=count))
+    if node.plan.folds:
+        last = "SELECT max(stop) FROM spans WHERE node = ? AND role = ?"
+        node = node._replace(
+            totals=[span[:2] for span in blocks.spans(tx, node.key, Role.TOTALS)],
+            values_to_fold=(node.plan.source and tx.value(last, node.key, Role.ITEMS)) or 0,
+        )
     if not node.progress.attempts:
         return node
     failed = tx.rows(

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from flexiq_mp._model.records import NodeRecord, Role
 from flexiq_mp._model.status import NodeState
-from flexiq_mp._store import changes, queries
+from flexiq_mp._store import changes, queries, totals
 from flexiq_mp._store.blocks import TOUCHING
 from flexiq_mp._store.transaction import Transaction
 
@@ -37,6 +37,8 @@ def forget_lost(tx: Transaction, run: int, lost: Collection[int]) -> None:
     damaged: set[str] = set()
     for node in reversed(nodes):  # A fan-out may need its producer's parts again.
         results = _lost_spans(tx, node, Role.RESULTS, lost)
+        if _lost_spans(tx, node, Role.TOTALS, lost):
+            totals.drop(tx, node.key)  # The tracker folds the values again.
         if results or node.plan.name in damaged:
             damaged.add(node.plan.name)
             if node.plan.kind.has_children:

@@ -72,6 +72,15 @@ CREATE TABLE value_blocks (
     PRIMARY KEY (owner, start)
 ) WITHOUT ROWID;
 
+-- The parcels of a reduce's results that hold one total, of the items `start` to `stop`.
+CREATE TABLE total_parcels (
+    parcel INTEGER PRIMARY KEY REFERENCES parcels ON DELETE CASCADE,
+    node INTEGER NOT NULL,
+    start INTEGER NOT NULL,
+    stop INTEGER NOT NULL
+);
+CREATE INDEX total_parcels_by_node ON total_parcels (node, start);
+
 CREATE TABLE code (
     run INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE,
     kind TEXT NOT NULL,                     -- function, initializer or definition
@@ -82,7 +91,7 @@ CREATE TABLE code (
 
 CREATE TABLE spans (
     node INTEGER NOT NULL REFERENCES nodes ON DELETE CASCADE,
-    role INTEGER NOT NULL,                  -- 0 items, 1 results, 2 parts
+    role INTEGER NOT NULL,                  -- 0 items, 1 results, 2 parts, -1 a reduce's totals
     start INTEGER NOT NULL,
     stop INTEGER NOT NULL,
     origin INTEGER NOT NULL,                -- the index of the parcel's first value

@@ -81,7 +81,7 @@ class FileTracker:
         self.position: Callable[[], int] = lambda: _LOADING
         self.mapped: Mapping[str, int] = {}  # see `DefinitionRegistry.mapped`
         self.caches = CacheWatch(spec.job)
-        self._is_step = spec.kind in ("step", "fan_in")
+        self._is_step = spec.kind in ("step", "fan_in", "reduce")
         self._is_starmap = spec.kind == "starmap"
         self._probes_items = not (self._is_step or spec.wrapper)
         self._journal = WriteJournal(tracking.journal)

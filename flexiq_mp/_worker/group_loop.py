@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import nullcontext
@@ -60,10 +59,7 @@ class GroupLoop(ItemLoop):
         except self._passes_through:
             raise
         except BaseException as error:
-            if os.getpid() != self._pid:
-                raise  # in a child that the task forked, which is no worker
-            if task.files:
-                task.files.on_failure(error)
+            self._note_failure(error)
             if stop - start == 1:
                 self._results.add_fault(self._describe(error))
                 return

@@ -178,7 +178,7 @@ class ItemLoop:
             if self._is_over:
                 return
             self._is_over = final
-            reached, blocks, faults = self._results.take()
+            reached, blocks, faults = self._take_results(final=final)
             if final or blocks or faults:
                 parts = self._task.parts if blocks else None
                 seconds = time.perf_counter() - self._began
@@ -197,6 +197,9 @@ class ItemLoop:
                         needs=self._needs if final else None,
                     )
                 )
+
+    def _take_results(self, *, final: bool) -> tuple[int, list[Block], list[FailedAttempt]]:
+        return self._results.take()
 
     def _run_blocks(self) -> None:
         batch, results = self._batch, self._results
@@ -230,7 +233,7 @@ class ItemLoop:
         snapshot, values, scalars = task.serializer.snapshot, results.values, SCALARS
         if broken:
             call = self._raising_for(broken, call)
-        is_plain = not (task.needs_seeding or task.spec.timeout or self._should_recycle)
+        is_plain = self._is_plain()
         finished = page.finished if is_plain else bytearray(1)
         # Results of this type need no snapshot. Integers are the first guess, as they pack best.
         expected_type, is_mixed = task.safe_type or int, False
@@ -258,14 +261,14 @@ class ItemLoop:
                     # IndexError. Testing for it only here keeps that test out of every item.
                     if at == progress_page.CLOSED:
                         return None
-                    if os.getpid() != self._pid:
-                        raise  # in a child that the task forked, which is no worker
-                    if task.files:
-                        task.files.on_failure(error)
-                    results.add_fault(self._describe(error))
+                    results.add_fault(self._failed(error))
                     is_mixed = True
                 finished[0] = at
         return None if is_mixed else expected_type
+
+    def _is_plain(self) -> bool:
+        """Tell whether the items that were read last need no work between them."""
+        return not (self._task.needs_seeding or self._task.spec.timeout or self._should_recycle)
 
     def _strips(
         self, items: Sequence[Any], is_plain: bool
@@ -325,6 +328,16 @@ class ItemLoop:
             if should_recycle and should_recycle():
                 self.retiring = True
                 yield progress_page.CLOSED
+
+    def _note_failure(self, error: BaseException) -> None:
+        if os.getpid() != self._pid:
+            raise error  # in a child that the task forked, which is no worker
+        if self._task.files:
+            self._task.files.on_failure(error)
+
+    def _failed(self, error: BaseException) -> ErrorRecord:
+        self._note_failure(error)
+        return self._describe(error)
 
     def _describe(self, error: BaseException) -> ErrorRecord:
         record = self._task.serializer.pack_error(error)

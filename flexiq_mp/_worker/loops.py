@@ -11,4 +11,8 @@ def loop_class(batch: RunBatch) -> type[ItemLoop]:
         from flexiq_mp._worker.group_loop import GroupLoop
 
         return GroupLoop
+    if batch.is_folded:
+        from flexiq_mp._worker.fold_loop import FoldLoop
+
+        return FoldLoop
     return ItemLoop

@@ -27,6 +27,29 @@ def call_step(
     files: FileTracker | None,
 ) -> tuple[Any, list[Block] | str | None]:
     """Call a step on its inputs. Return its result, and its parts if a fan-out follows."""
+    if task.kind == "reduce":
+        from flexiq_mp._worker.folding import Fold
+
+        value = Fold.of(serializer.load(task.function)).result(serializer, inputs[0].results)
+    else:
+        value = _call(serializer, task, inputs, after_load, files)
+    if task.part_limit is None:
+        return finished(value), None
+    value = awaited(value, task.part_limit + 1)
+    serializer.streams.start_sending_items()
+    try:
+        return _split_into_parts(serializer, value, task.part_limit)
+    finally:
+        serializer.streams.stop_sending_items()
+
+
+def _call(
+    serializer: Serializer,
+    task: TaskSpec,
+    inputs: Sequence[NodeResults],
+    after_load: Callable[[], object],
+    files: FileTracker | None,
+) -> Any:
     results = {}
     for node in inputs:
         values, _ = gather_values(serializer, node)
@@ -38,15 +61,7 @@ def call_step(
     if files:
         given = {id(each): each for each in (*args, *kwargs.values(), *results.values())}
         files.name_paths_in(given.values())
-    value = fn(*args, **kwargs)
-    if task.part_limit is None:
-        return finished(value), None
-    value = awaited(value, task.part_limit + 1)
-    serializer.streams.start_sending_items()
-    try:
-        return _split_into_parts(serializer, value, task.part_limit)
-    finally:
-        serializer.streams.stop_sending_items()
+    return fn(*args, **kwargs)
 
 
 def with_results(

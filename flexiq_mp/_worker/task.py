@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from flexiq_mp._worker.file_tracker import FileTracker
     from flexiq_mp._worker.flatten import Flattener
 
-_STEP_KINDS = ("step", "fan_in")
+_STEP_KINDS = ("step", "fan_in", "reduce", "fold")
 SALT = "flexiq_mp:salt"  # a definition, in a run that has an initializer
 
 
@@ -63,6 +63,10 @@ class LoadedTask:
         self.streams.start_task(is_for_futures=spec.kind == "calls")
         self.parts: Sequence[Block] | str | None = None
         self.flattener: Flattener | None = None
+        if spec.fold:
+            from flexiq_mp._worker.folding import Fold
+
+            self.fold = Fold.of(serializer.load(spec.fold))
         self.call = self._call_step if self.is_step else self._item_call(function)
         self.memory_guard = None
         if spec.asks_memory:
@@ -153,6 +157,7 @@ class LoadedTask:
         """
         self._start = start
         if block is None:
+            self._page = page
             return [batch.inputs], {}
         if block is batch.blocks[0] and (self._shared or len(batch.blocks) > 1):
             uses = Counter(id(each.payload) for each in batch.blocks if each)
@@ -204,6 +209,13 @@ class LoadedTask:
         return arguments, self.files.wrap(call, items) if self.files and names_files else call
 
     def _call_step(self, inputs: Any) -> Any:
+        if self.spec.kind == "fold":
+            from flexiq_mp._worker.folding import FoldTask
+
+            on_step = self._page.restart_clock if self.spec.timeout else None
+            (given,) = inputs
+            task = FoldTask(self.fold, self.serializer, given.results, on_step)
+            return task.total(given.start, given.stop)
         from flexiq_mp._worker.steps import call_step
 
         value, self.parts = call_step(

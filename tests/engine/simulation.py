@@ -3,10 +3,12 @@
 import json
 import pickle
 import random
-from itertools import accumulate, pairwise
+from itertools import accumulate, count, pairwise
 
+from flexiq_mp._coordinator import active_run
 from flexiq_mp._coordinator.engine import Engine
 from flexiq_mp._coordinator.session import RunConfig, RunSession
+from flexiq_mp._model import fold_tree
 from flexiq_mp._model.payloads import (
     Block,
     ErrorRecord,
@@ -18,8 +20,10 @@ from flexiq_mp._model.payloads import (
 from flexiq_mp._model.records import RunSpec
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._pool.protocol import BatchResult
+from flexiq_mp._scheduling import folding, sizing
 from flexiq_mp._scheduling.dispatcher import Dispatcher
 from flexiq_mp._store.claims import Claim
+from flexiq_mp._worker.folding import Fold, FoldTask
 
 
 def block_of(start, values):
@@ -52,6 +56,52 @@ def values_of(blocks):
             assert index not in found
             found[index] = values[index - block.origin]
     return found
+
+
+class _JsonSerializer:
+    def unpack(self, block, _=None):
+        return _decoded(block.payload)[block.start - block.origin : block.stop - block.origin], {}
+
+
+# Its totals show every step that made them: a range is a list, and a merge is {"merged": [a, b]}.
+TRACING_FOLD = Fold(
+    lambda total, value: [*total, value], lambda *two: {"merged": [*two]}, *[([],)] * 2
+)
+
+
+def small_fold_tree(monkeypatch):
+    """Make a few values enough for many ranges, levels and tasks."""
+    for name, value in {"FIRST_RANGE": 2, "RANGE": 3, "FAN_IN": 3}.items():
+        monkeypatch.setattr(fold_tree, name, value)
+    monkeypatch.setattr(folding, "_MIN_TOTALS_TO_MERGE", 2)
+    monkeypatch.setattr(sizing, "MIN_FOLDED_ITEMS", 2)
+    for module in (folding, active_run):
+        monkeypatch.setattr(module, "TASK_BYTES", 8)
+
+
+def folded(batch):
+    """What a worker makes of a fold task."""
+    (given,) = batch.inputs
+    task = FoldTask(TRACING_FOLD, _JsonSerializer(), given.results, None)
+    return task.total(given.start, given.stop)
+
+
+def expected_total(values):
+    """The total of these values by index, by the definition of the fold tree."""
+    totals = {0: []}
+    for index, value in sorted(values.items()):
+        totals.setdefault(fold_tree.subtree_at(index)[0], []).append(value)
+    for height in count(1):
+        if len(totals) == 1:
+            return totals[0]
+        children, totals = totals, {}
+        for index, total in children.items():
+            start = fold_tree.subtree_at(index, height)[0]
+            totals[start] = {"merged": [totals[start], total]} if start in totals else total
+
+
+def total_in(blocks):
+    return _decoded(blocks[0].payload)[0][0] if blocks else []
 
 
 class Held:
@@ -102,7 +152,7 @@ class Simulation:
         )
 
     def submit(self, run_id, kind, plans, feeds=(), settings=None):
-        functions = {plan.name: Payload(b"") for plan in plans}
+        functions = dict.fromkeys([fold_tree.FOLD, *(plan.name for plan in plans)], Payload(b""))
         claim = Claim(self.store)
         new = RunSpec(run_id, kind, run_id, settings or {}, plans, functions, {}, {}, {})
         claim.create(new, feeds, served=False)
@@ -135,6 +185,10 @@ class Simulation:
             found, first = values_of(results), results[0].start
             whole = flattened_block(first, [found.get(at, []) for at in range(first, held.start)])
             results = [whole._replace(start=each.start, stop=each.stop) for each in results]
+        if results and held.batch.is_folded:  # All of them, since the test gives no more verdicts.
+            total = [[[*values_of(results).values()]]]
+            payload = block_of(0, total).payload._replace(is_total=True)
+            results = [Block(held.batch.start, results[-1].stop, held.batch.start, payload)]
         keep = held.start if final else min(held.start + 1, held.stop)
         returned = [(keep, held.stop)] if keep < held.stop else []
         held.stop = keep

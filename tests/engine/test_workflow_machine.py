@@ -2,7 +2,16 @@
 
 from collections import Counter
 
-from engine.simulation import Simulation, block_of, values_of
+import pytest
+from engine.simulation import (
+    Simulation,
+    block_of,
+    expected_total,
+    folded,
+    small_fold_tree,
+    total_in,
+    values_of,
+)
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -20,6 +29,11 @@ throttles = st.builds(
 verdicts = st.lists(st.sampled_from(["ok"] * 6 + ["error", "error", "crash"]), max_size=6)
 
 
+@pytest.fixture(autouse=True)
+def many_ranges(monkeypatch):
+    small_fold_tree(monkeypatch)
+
+
 @st.composite
 def graphs(draw):
     workflow = Workflow("w").step("s0", print)
@@ -31,7 +45,7 @@ def graphs(draw):
             "retry_delay": draw(st.sampled_from([0, 5])),
             "priority": draw(st.integers(0, 1)),
         }
-        kind = draw(st.sampled_from(["fan_in"] * 2 * bool(fan_outs) + ["fan_out", "step"]))
+        kind = draw(st.sampled_from(["fan_in", "reduce"] * bool(fan_outs) + ["fan_out", "step"]))
         condition = draw(st.sampled_from(["on_success", "on_success", "always", "on_failure"]))
         if kind == "fan_out":
             workflow.fan_out(
@@ -45,6 +59,8 @@ def graphs(draw):
                 on_error=draw(st.sampled_from(["raise", "skip", "collect"])),
                 **options,
             )
+        elif kind == "reduce":
+            workflow.reduce(name, max, after=draw(st.sampled_from(earlier + fan_outs)), **options)
         elif kind == "fan_in":
             after = draw(st.sampled_from(fan_outs))
             workflow.fan_in(name, print, after=after, condition=condition, **options)
@@ -89,6 +105,12 @@ class Machine(RuleBasedStateMachine):
 
     def result_of(self, batch, index):
         plan = self.plans[batch.task.step]
+        if batch.task.kind == "fold":
+            return folded(batch)
+        if plan.kind is NodeKind.REDUCE:
+            expected = expected_total(dict(enumerate(self.items_of(plan))))
+            assert total_in(batch.inputs[0].results) == expected, "each value once, and in order"
+            return index
         if plan.kind is NodeKind.FAN_OUT:
             assert values_of(batch.blocks)[index] == self.items_of(plan)[index]
         inputs = [*batch.inputs, *batch.task.inputs]
@@ -113,6 +135,8 @@ class Machine(RuleBasedStateMachine):
                 for at in range(0, self.width, 5)
             ]
         _, outcome = self.sim.report(slot, verdicts, self.result_of, final=final, parts=parts)
+        if batch.task.kind == "fold":
+            return
         self.succeeded.update((batch.task.step, block.start) for block in outcome.results)
         self.charged.update((batch.task.step, f.at, f.crashed) for f in outcome.faults)
 
@@ -201,7 +225,13 @@ class Machine(RuleBasedStateMachine):
             runs = {"on_success": set(before) <= {"completed"}, "on_failure": plan.name in tainted}
             assert (state != "skipped") == runs.get(plan.condition, True)
             done = values_of(self.store.read(blocks.blocks, node.key, Role.RESULTS, 0, 9999))
-            count = 0 if state == "skipped" else len(self.items_of(plan)) if plan.source else 1
+            count = (
+                0
+                if state == "skipped"
+                else len(self.items_of(plan))
+                if plan.kind.has_children
+                else 1
+            )
             assert sorted([*done, *node.dead]) == list(range(count)), "one outcome for each item"
             assert set(done) == {at for step, at in self.succeeded if step == plan.name}
             assert (state == "failed") == bool(node.dead and plan.on_error == "raise")

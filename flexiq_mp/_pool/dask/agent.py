@@ -149,7 +149,7 @@ class Agent:
         batch = Batch(
             run, task, request.start, request.stop, blocks, request.inputs, message.steal_after
         )
-        batch.groups = request.groups
+        batch.groups, batch.is_folded = request.groups, request.is_folded
         self._running[request.seq] = slot, batch
         self._batch_ids[batch] = request.seq
         self._pool.send(slot, batch)

@@ -1,0 +1,271 @@
+import functools
+import operator
+import random
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from support import KILLED, kill, note, notes, run_script
+
+import flexiq_mp as fq
+from flexiq_mp._model.fold_tree import FIRST_RANGE, RANGE
+
+MANY = FIRST_RANGE + 9 * RANGE + 5  # so that totals are merged on two levels
+
+
+def same(value):
+    return value
+
+
+def span_of(index):
+    return index, index + 1
+
+
+def join(left, right):
+    """Fails unless each index comes once, and in order."""
+    if left and right and left[1] != right[0]:
+        raise AssertionError((left, right))
+    return (left[0], right[1]) if left and right else left or right
+
+
+def add_all(counts, more):
+    counts.update(more)
+    return counts
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("count", [1, 7, FIRST_RANGE, FIRST_RANGE + 1, MANY])
+def test_each_value_is_folded_once_and_in_order(workers, count):
+    assert fq.reduce(span_of, range(count), join, merge=join, workers=workers) == (0, count)
+    lazy = iter(range(count))
+    assert fq.reduce(span_of, lazy, join, merge=join, initial=(), workers=workers) == (0, count)
+
+
+def test_a_word_count_whose_values_and_totals_differ_in_kind():
+    texts = [f"w{n % 7} w{n % 100} all" for n in range(40_000)]
+    expected = Counter(word for text in texts for word in text.split())
+    initial = Counter()
+    assert fq.reduce(str.split, texts, add_all, merge=add_all, initial=initial) == expected
+    assert not initial
+
+
+@pytest.mark.parametrize(
+    ("combine", "initial"),
+    [
+        (operator.add, 10),
+        (operator.mul, 3),
+        (operator.or_, 1 << 20),
+        (operator.and_, 7),
+        (min, -1),
+        (max, 0),
+    ],
+)
+def test_an_operator_needs_no_merge_and_takes_initial_once(combine, initial):
+    values = [1] * 20_000 + [3]
+    assert fq.reduce(same, values, combine, initial=initial) == functools.reduce(
+        combine, values, initial
+    )
+    assert fq.reduce(same, [], combine, initial=initial) == initial
+
+
+def test_initial_gives_every_range_its_type():
+    import numpy as np
+
+    def pixel(_):
+        return np.ones(2, np.uint8)
+
+    for start in (0, 5):
+        initial = np.full(2, start, np.int64)
+        total = fq.reduce(pixel, range(2_000), operator.add, initial=initial, workers=0)
+        assert total.tolist() == [2_000 + start] * 2
+    assert fq.reduce(np.bool_, [1] * 2_000, operator.add, initial=1, workers=0) == 2_001
+    assert fq.reduce(str, range(2_000), operator.add, initial="#").count("#") == 1
+
+
+def test_a_sum_of_floats_depends_on_no_timing_or_option():
+    chance = random.Random(1)
+    values = [chance.uniform(-1, 1) * 10 ** chance.randrange(12) for _ in range(MANY)]
+    workflow = fq.Workflow("sum").step("values", same, args=(values,))
+    with fq.Executor(workers=0) as executor:
+        run = executor.submit_workflow(workflow.reduce("total", operator.add, after="values"))
+        sums = {run.result()}
+    sums.add(fq.reduce(same, values, operator.add))
+    sums.add(fq.reduce(same, iter(values), operator.add, workers=0))
+    sums.add(fq.reduce(same, values, operator.add, batch_size=1_000))  # folded by later tasks
+    assert len(sums) == 1 and sums.pop() == pytest.approx(sum(values))
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"combine": add_all}, "needs merge="),
+        ({"combine": add_all, "merge": add_all, "initial": Counter(a=1)}, "not neutral"),
+        ({"combine": operator.add, "merge": operator.add, "initial": 10}, "not neutral"),
+        ({"combine": 3}, "combine must be callable"),
+        ({"combine": max, "on_error": "collect"}, "'skip'"),
+        ({"combine": max}, "nothing to reduce"),
+    ],
+)
+def test_what_cannot_give_the_loops_answer_is_refused(options, said):
+    with pytest.raises(fq.OptionError, match=said):
+        fq.reduce(same, [], **options)
+
+
+@pytest.mark.parametrize("bad", [5, FIRST_RANGE + RANGE + 5])
+def test_a_failure_names_its_item_and_a_retry_goes_on(bad):
+    def fragile(index):
+        return span_of(index // (index != bad))
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        fq.reduce(fragile, range(MANY), join, merge=join)
+    assert f"on the item {bad}" in caught.value.__notes__[-1]
+    assert fq.last_run().retry(span_of).result() == (0, MANY)
+    with pytest.raises(TypeError) as caught:
+        fq.reduce(lambda n: "text" if n == bad else n, range(MANY), operator.add)
+    assert f"item {bad:,}'s 'text'" in "".join(caught.value.__notes__)
+
+
+def test_skipped_items_are_left_out_and_a_retry_puts_them_in_their_places(capsys):
+    def fragile(index):
+        return [index // (index % 9_000 != 0)]
+
+    total = fq.reduce(fragile, range(20_000), operator.add, on_error="skip")
+    assert total == [n for n in range(20_000) if n % 9_000]
+    assert "3 failed items" in capsys.readouterr().err
+    run = fq.last_run()
+    assert [failure.item for failure in run.failures()] == [0, 9_000, 18_000]
+    assert run.retry(lambda index: [index]).result() == list(range(20_000))
+    assert fq.reduce(fragile, [0], operator.add, initial=[1], on_error="skip") == [1]
+
+
+def test_a_crash_or_an_error_inside_a_range_costs_one_attempt():
+    def flaky(index):
+        if index == 9_000 and note("crashes") == 1:
+            kill()
+        if index == 30_000 and note("errors") == 1:
+            raise OSError
+        return span_of(index)
+
+    assert fq.reduce(flaky, range(MANY), join, merge=join, max_retries=1) == (0, MANY)
+
+
+def test_large_values_are_folded_and_dropped_while_the_map_runs():
+    def block(index):
+        note("made")
+        return bytes([index]) * 3_000_000
+
+    def first_bytes(total, value):
+        return [*total, (value[0], len(notes("made")))]
+
+    total = fq.reduce(block, range(30), first_bytes, merge=operator.add, initial=[])
+    assert [index for index, _ in total] == list(range(30))
+    assert total[0][1] < 30
+
+
+@pytest.mark.parametrize("form", [list, iter])
+def test_a_rerun_reuses_the_ranges_that_are_unchanged(form, capsys):
+    def call(items, **options):
+        total = fq.reduce(same, form(items), operator.add, run_id="sum", workers=0, **options)
+        assert total == sum(items)
+        return capsys.readouterr().err
+
+    items = list(range(MANY))
+    call(items)
+    assert f"reusing {MANY:,} finished" in call(items)
+    items[FIRST_RANGE + 4 * RANGE + 9] = -1
+    said = call(items)
+    assert any(f"running {count:,} new" in said for count in (1, RANGE)), said
+    assert "running 3 new" in call([*items, 1, 2, 3])
+    call([7, *items])
+    call(items[:50_000])
+    with pytest.raises(fq.RunMismatchError, match="combine"):
+        fq.reduce(same, items, max, run_id="sum")
+    assert fq.reduce(same, items, max, run_id="sum", on_change="keep") == max(items)
+
+
+def test_slow_items_are_matched_one_by_one_and_their_files_count():
+    def read(path):
+        note("ran", path)
+        return path.read_text()
+
+    paths = [Path(name) for name in "abcd"]
+    for path in paths:
+        path.write_text(path.name)
+    assert fq.reduce(read, paths[1:], operator.add, run_id="text") == "bcd"
+    paths[2].write_text("CC")
+    assert fq.reduce(read, paths, operator.add, run_id="text") == "abCCd"
+    assert sorted(notes("ran")[3:]) == ["a", "c"]
+    assert fq.Client().run("text").result() == "abCCd"
+
+
+def test_a_killed_call_resumes():
+    script = f"""
+        import os, sys
+        import flexiq_mp as fq
+        from support import kill, note
+
+        os.environ["CALLER"] = str(os.getpid())
+
+        def mark(index):
+            if index % 10_000 == 0:
+                note("ran", index)
+            if index == 130_000 and note("kills") == 1:
+                kill(int(os.environ["CALLER"]))
+            return index
+
+        print(fq.reduce(mark, range({MANY}), max, run_id="most", workers=1))
+    """
+    run_script(script, code=KILLED)
+    assert run_script(script)[0].strip() == str(MANY - 1)
+    assert notes("ran").count("20000") == 1
+
+
+def pipeline(parse=range, combine=join, **options):
+    workflow = fq.Workflow("spans").step("sizes", list, args=([20_000, 0, 5],))
+    workflow.fan_out("records", parse, after="sizes", flatten=True, on_error="skip")
+    return workflow.reduce("total", combine, after="records", **options)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_workflow_folds_flattened_values_and_goes_on_from_the_total(workers):
+    workflow = pipeline(lambda size: [[n] for n in range(size + 0 // size)], operator.add)
+    workflow.fan_out("double", lambda n: 2 * n, after="total", max_children=None)
+    workflow.reduce("most", max, after="double")
+    with fq.Executor(workers=workers) as executor:
+        run = executor.submit_workflow(workflow)
+        assert run.result("total") == [*range(20_000), *range(5)]
+        assert run.result() == 39_998
+        assert [failure.item for failure in run.failures()] == [0]
+        assert run.status().steps["total"].kind == "reduce" and "total" in run._repr_html_()
+        assert run.retry(lambda size: [[50_000]], node="records").result() == 100_000
+
+
+def test_a_workflows_failed_combine_names_its_value_and_can_be_replaced():
+    with fq.Executor(workers=0) as executor:
+        run = executor.submit_workflow(pipeline(combine=lambda a, b: a + 1 // (b - 7), merge=max))
+        with pytest.raises(ZeroDivisionError) as caught:
+            run.result()
+        assert "item 7's 7" in "".join(caught.value.__notes__)
+        assert run.retry(max).result() == 19_999
+        empty = fq.Workflow("none").step("nothing", list).reduce("most", max, after="nothing")
+        with pytest.raises(fq.OptionError, match="nothing to reduce"):
+            executor.submit_workflow(empty).result()
+    with pytest.raises(fq.WorkflowError, match="needs merge="):
+        pipeline()
+
+
+def test_a_workflows_rerun_folds_only_if_the_values_differ():
+    def noted(total, value):
+        note("folded")
+        return total + value
+
+    def total_of(words):
+        workflow = fq.Workflow("letters").step("words", list, args=(words,))
+        workflow.fan_out("length", len, after="words")
+        workflow.reduce("total", noted, after="length", merge=operator.add, initial=0)
+        return executor.submit_workflow(workflow, run_id="letters").result()
+
+    with fq.Executor("store.db", workers=0) as executor:
+        assert [total_of(["a", "bb"]), total_of(["c", "bb"])] == [3, 3]
+        assert len(notes("folded")) == 2
+        assert total_of(["ccc", "bb"]) == 5
