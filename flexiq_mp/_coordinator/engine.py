@@ -176,10 +176,11 @@ class Engine:
         if outcome.out_of_memory_at is not None and self._read_memory:
             killed = batch.group_of(outcome.out_of_memory_at)
             self._dispatcher.memory.note_kill(assignment.claim, killed)
-        if outcome.fatal:
-            run.tracker.fail_node(node.node if isinstance(node, Folder) else node, outcome.fatal)
-            self._give_up(run, node, outcome.fatal)
-        if ran:
+        if fatal := outcome.fatal:
+            run.tracker.fail_node(node.node if isinstance(node, Folder) else node, fatal)
+        if ran and isinstance(node, Folder):
+            fatal = self._record_fold(run, node, self._timing(assignment, batch, outcome), outcome)
+        elif ran:
             self._record(run, node, assignment, batch, outcome)
         if outcome.halved_at is not None:
             assignment.request.cut_groups_at(outcome.halved_at)
@@ -192,6 +193,9 @@ class Engine:
             del self._assignments[batch]
             self._seconds_recorded.pop(batch, None)
             self._finish(run, assignment)
+        if fatal:
+            run.session.fatal = fatal
+            self._close_node(run, node)
         self._dirty[run] = None
 
     def abandon_batches(self) -> None:
@@ -273,20 +277,28 @@ class Engine:
             payloads = {id(block.payload): block.payload for block in outcome.results}
             sizer.observe(ran, outcome.seconds, sum(each.size for each in payloads.values()))
 
+    def _timing(self, assignment: Assignment, batch: Batch, outcome: BatchResult) -> BatchTiming:
+        """Return the time that a batch has taken since its last outcome."""
+        seconds = max(0.0, outcome.seconds - self._seconds_recorded.get(batch, 0.0))
+        self._seconds_recorded[batch] = outcome.seconds
+        return BatchTiming(assignment.slot, self._wall_clock() - seconds, seconds)
+
+    def _record_fold(
+        self, run: ActiveRun, folder: Folder, timing: BatchTiming, outcome: BatchResult
+    ) -> ErrorRecord | None:
+        """Record a fold task's outcome. Return its error if it is out of attempts."""
+        for block in outcome.results:
+            run.tracker.add_total(folder, block, timing)
+        for fault in outcome.faults:
+            if run.tracker.add_fold_fault(folder, fault, timing, self._wall_clock()):
+                return fault.error
+        return None
+
     def _record(
         self, run: ActiveRun, node: Node, assignment: Assignment, batch: Batch, outcome: BatchResult
     ) -> None:
         now, tracker = self._wall_clock(), run.tracker
-        seconds = max(0.0, outcome.seconds - self._seconds_recorded.get(batch, 0.0))
-        self._seconds_recorded[batch] = outcome.seconds
-        timing = BatchTiming(assignment.slot, now - seconds, seconds)
-        if isinstance(node, Folder):
-            for block in outcome.results:
-                tracker.add_total(node, block, timing)
-            for fault in outcome.faults:
-                if tracker.add_fold_fault(node, fault, timing, now):
-                    self._give_up(run, node, fault.error)
-            return
+        timing = self._timing(assignment, batch, outcome)
         if outcome.is_indexed:
             tracker.note_indexed(node)
         if outcome.parts is not None:
@@ -308,10 +320,6 @@ class Engine:
         self._dispatcher.finish(assignment)
         for follower in self._dispatcher.busy.get(assignment.slot, ()):
             self._dirty[follower.request.owner[0]] = None  # It shows as running now.
-
-    def _give_up(self, run: ActiveRun, node: Node, error: ErrorRecord) -> None:
-        run.session.fatal = error
-        self._close_node(run, node)
 
     def _close_node(self, run: ActiveRun, node: Node) -> None:
         request = run.request_for(node)

@@ -11,6 +11,7 @@ from flexiq_mp._model.payloads import Block, FailedAttempt
 from flexiq_mp._worker import call_shapes
 from flexiq_mp._worker.folding import Total, note_place
 from flexiq_mp._worker.item_loop import ItemLoop
+from flexiq_mp._worker.memory_guard import NeedsMemory
 
 
 class FoldLoop(ItemLoop):
@@ -60,6 +61,9 @@ class FoldLoop(ItemLoop):
                         value = call(strip[at])
                         if type(value) in unfinished:
                             value = call_shapes.finished(value)
+                    except NeedsMemory as held:
+                        self._needs = held.size
+                        return
                     except self._passes_through:
                         raise
                     except BaseException as error:

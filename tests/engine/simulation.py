@@ -3,7 +3,7 @@
 import json
 import pickle
 import random
-from itertools import accumulate, count, pairwise
+from itertools import accumulate, pairwise
 
 from flexiq_mp._coordinator import active_run
 from flexiq_mp._coordinator.engine import Engine
@@ -91,13 +91,13 @@ def expected_total(values):
     totals = {0: []}
     for index, value in sorted(values.items()):
         totals.setdefault(fold_tree.subtree_at(index)[0], []).append(value)
-    for height in count(1):
-        if len(totals) == 1:
-            return totals[0]
-        children, totals = totals, {}
+    height = 0
+    while len(totals) > 1:
+        children, totals, height = totals, {}, height + 1
         for index, total in children.items():
             start = fold_tree.subtree_at(index, height)[0]
             totals[start] = {"merged": [totals[start], total]} if start in totals else total
+    return totals[0]
 
 
 def total_in(blocks):
