@@ -1,10 +1,10 @@
 PYTHON ?= python3
-BENCH ?= speed growth reruns cores dask
+BENCH ?= speed growth reruns folds cores dask
 
 .PHONY: demo test lint bench chaos
 
 demo: .venv-demo/ready
-	.venv-demo/bin/python examples/near_duplicates.py
+	.venv-demo/bin/python examples/complexity.py
 	.venv-demo/bin/flexiq-mp csv examples/loans.py:schedule examples/loans.csv -o -
 
 test: .venv-test/ready

@@ -12,9 +12,9 @@ from benchmarks import against, page, terminal
 from benchmarks.cases import OURS, Case, Contender, Suite
 from benchmarks.figures import Figures, describe_machine, load
 from benchmarks.measure import Bench
-from benchmarks.suites import cluster, cores, growth, reruns, speed, sweep
+from benchmarks.suites import cluster, cores, folds, growth, reruns, speed, sweep
 
-SUITES = [speed.SUITE, growth.SUITE, reruns.SUITE, cores.SUITE, cluster.SUITE, sweep.SUITE]
+SUITES = [speed.SUITE, growth.SUITE, reruns.SUITE, folds.SUITE, cores.SUITE, cluster.SUITE, sweep.SUITE]
 SUITE_NAMES = [suite.name for suite in SUITES]
 
 

@@ -15,7 +15,7 @@ from flexiq_mp._model.options import StepKeywords, TaskKeywords
 
 RECORDS = [fq.Failure, fq.RunStatus, fq.NodeStatus, fq.Stats, fq.ParentStats, fq.CsvReport]
 STATES = [fq.RunState, fq.NodeState]
-STEPS = [fq.Workflow.step, fq.Workflow.fan_out, fq.Workflow.fan_in]
+STEPS = [fq.Workflow.step, fq.Workflow.fan_out, fq.Workflow.fan_in, fq.Workflow.reduce]
 OTHERS = [fq.Workflow, fq.Workflow.to_mermaid, fq.result_of, fq.RunStatus.node]
 ERRORS = [getattr(fq, name) for name in fq.__all__ if name.endswith("Error")]
 NAMES = [getattr(fq, name) for name in fq.__all__]

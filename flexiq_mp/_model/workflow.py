@@ -244,6 +244,7 @@ class Workflow(ShownAsHtml):
             initial: The total to start from. With `merge`, it must be neutral.
             max_retries: Further attempts at a range after an exception or a timeout (default 0).
             retry_delay: Seconds before the first retry, doubling after that (default 0).
+            memory: The bytes that folding one range needs (default None, to learn that).
             task_timeout: Seconds that one call of `combine` or `merge` may take (default None).
             priority: Higher starts first (default 0).
             queue: The queue whose throttle applies (default "default").

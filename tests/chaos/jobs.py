@@ -6,6 +6,7 @@ A result is a value and a random stamp, so one that was lost and computed again 
 import contextlib
 import functools
 import json
+import operator
 import os
 import random
 import sys
@@ -145,7 +146,43 @@ def run_workflow_updates():
             report_results(items, results)
 
 
-UPDATES = {"updates": run_updates, "workflow updates": run_workflow_updates}
+def parse(start):
+    if start == COUNT:
+        raise ValueError("a broken file")
+    return range(start, start + 100)
+
+
+def add_summary(total, result):
+    total += summarize([result])
+    return total
+
+
+def join(left, right):
+    """Joins two spans. It fails unless each index comes once, and in order."""
+    assert left[1] == right[0], (left, right)
+    return left[0], right[1]
+
+
+def run_reduce():
+    """Each start runs the broken file again, and so sets the later steps' results aside."""
+    workflow = (
+        fq.Workflow("fold")
+        .step("files", range, args=(0, COUNT + 1, 100))
+        .fan_out("records", parse, after="files", flatten=True, on_error="skip")
+        .fan_out("task", task, after="records", max_retries=1)
+        .reduce("summary", add_summary, after="task", merge=operator.add, initial=[])
+    )
+    with fq.Executor(STORE, workers=2) as executor:
+        run = executor.submit_workflow(workflow, run_id="job")
+        if run.result() != summarize(results := run.result("task")):
+            raise AssertionError("the total is not that of the children's recorded results")
+        options = {"store": "spans.db", "run_id": "spans", "executor": executor}
+        total = fq.reduce(lambda n: (n, n + 1), range(400_000), join, merge=join, **options)
+    assert total == (0, 400_000), total
+    report_results(range(COUNT), results)
+
+
+UPDATES = {"updates": run_updates, "workflow updates": run_workflow_updates, "reduce": run_reduce}
 JOBS = {"map": run_map, "imap": run_imap, "workflow": run_workflow, "flood": run_flood, **UPDATES}
 
 

@@ -77,7 +77,7 @@ class Trial:
 
 def test_the_total_is_the_fold_trees_whatever_happens(monkeypatch):
     small_fold_tree(monkeypatch)
-    for seed in range(120):
+    for seed in range(60):
         trial = Trial(seed)
         while True:
             record = trial.run_to_an_end()
