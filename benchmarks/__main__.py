@@ -14,7 +14,15 @@ from benchmarks.figures import Figures, describe_machine, load
 from benchmarks.measure import Bench
 from benchmarks.suites import cluster, cores, folds, growth, reruns, speed, sweep
 
-SUITES = [speed.SUITE, growth.SUITE, reruns.SUITE, folds.SUITE, cores.SUITE, cluster.SUITE, sweep.SUITE]
+SUITES = [
+    speed.SUITE,
+    growth.SUITE,
+    reruns.SUITE,
+    folds.SUITE,
+    cores.SUITE,
+    cluster.SUITE,
+    sweep.SUITE,
+]
 SUITE_NAMES = [suite.name for suite in SUITES]
 
 
