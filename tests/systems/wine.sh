@@ -20,7 +20,7 @@ export PATH=$PATH:/usr/lib/wine # Debian keeps wine64 and wineserver there.
 export WINEDEBUG=-all LC_ALL=C.UTF-8
 # Without winedbg a crash ends the process. Without wbemprox `platform` does not ask WMI, which
 # crashes Wine 8. The C runtime is Microsoft's, which comes with CPython.
-export WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe,winedbg.exe,wbemprox=;ucrtbase=n,b"
+export WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe,winedbg.exe,mountmgr.sys,wbemprox=;ucrtbase=n,b"
 unset DISPLAY WAYLAND_DISPLAY
 
 find_program() {
