@@ -186,6 +186,9 @@ class _ViewReader:
     def tell(self) -> int:
         return self._at
 
+    def getvalue(self) -> memoryview:
+        return self._view
+
 
 def require_intact(payload: Payload) -> None:
     """Raise `StoreError` if the store has lost the payload."""

@@ -14,6 +14,7 @@ from itertools import pairwise
 from typing import Any, ClassVar
 
 from flexiq_mp._model.payloads import Payload, value_offsets
+from flexiq_mp._pickling import old_arrays
 from flexiq_mp._pickling.layout import LARGE, open_payload
 from flexiq_mp._pickling.packed import is_packed
 from flexiq_mp._pickling.reconstructors import reader, reconstructor
@@ -135,6 +136,9 @@ def _load(
 ) -> Sequence[Any]:
     """Unpickle each slice of an opened payload. With `broken`, a snapshot may fail alone."""
     file, length, buffers = opened
+    is_fast = unpickler_class is pickle.Unpickler
+    if old_arrays.SIZES_DIFFER and is_fast and old_arrays.may_occur_in(file.getvalue()):
+        unpickler_class = old_arrays.PythonUnpickler
     unpickler = unpickler_class(file, buffers=buffers)
     # Nothing new is garbage, yet every few hundred containers would start a collection.
     pause_gc = length > _MIN_BYTES_TO_PAUSE_GC and gc.isenabled()
@@ -184,7 +188,7 @@ class LoadFailure:
 
 def _guard(opcode: bytes, taken: int | None) -> Handler:
     """Wrap an opcode's handler, so that an error or a failed input gives a `LoadFailure`."""
-    run = pickle._Unpickler.dispatch[opcode[0]]
+    run = old_arrays.PythonUnpickler.dispatch[opcode[0]]
     creates = opcode in _CREATING
 
     def guarded(self: Any) -> None:
@@ -214,7 +218,7 @@ def _guard(opcode: bytes, taken: int | None) -> Handler:
     return guarded
 
 
-class TolerantUnpickler(pickle._Unpickler):
+class TolerantUnpickler(old_arrays.PythonUnpickler):
     """Gives a `LoadFailure` in place of each value of a slice that cannot be loaded."""
 
     dispatch: ClassVar[dict[int, Handler]] = pickle._Unpickler.dispatch | {
