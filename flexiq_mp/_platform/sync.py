@@ -43,9 +43,12 @@ if sys.platform == "win32":
             taken: list[T] = []
 
             def take(seconds: float | None) -> bool:
-                with contextlib.suppress(Empty):
+                # With `suppress`, Ctrl-C would strike in its exit, and show `Empty` as its context.
+                try:
                     taken.append(queue.SimpleQueue.get(self, block, seconds))
-                return bool(taken)
+                except Empty:
+                    return False
+                return True
 
             if not wait_in_slices(take, timeout if block else 0):
                 raise Empty
