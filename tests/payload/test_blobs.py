@@ -1,3 +1,4 @@
+import errno
 import os
 import pickle
 import subprocess
@@ -37,8 +38,9 @@ def test_adopt_takes_a_descriptor_at_any_offset():
     assert blob.map() == DATA[5001:-999]
     assert pickle.loads(pickle.dumps(blob)).map() == DATA[5001:-999]
     del blob
-    with pytest.raises(OSError, match="Bad file descriptor"):
+    with pytest.raises(OSError) as closed:
         os.fstat(fd)
+    assert closed.value.errno == errno.EBADF
 
 
 def test_a_saved_blob_is_private_and_never_overwritten(tmp_path):

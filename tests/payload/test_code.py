@@ -7,6 +7,7 @@ import threading
 import weakref
 
 import pytest
+from support import IS_WINDOWS
 
 from flexiq_mp._pickling.by_value import functions
 from flexiq_mp._pickling.serializer import Serializer, run_initializer
@@ -299,5 +300,7 @@ def test_a_worker_imports_little():
     data = Serializer.caller().dump(lambda x: [[x]]).data
     output = subprocess.check_output([sys.executable, "-c", script], input=data).decode()
     heavy = {"cloudpickle", "ctypes", "dataclasses", "dis", "numpy", "tempfile", "traceback"}
+    if IS_WINDOWS:  # There, the system's calls go through ctypes.
+        heavy.remove("ctypes")
     assert "flexiq_mp._pickling.serializer" in output
     assert heavy.isdisjoint(output.split())

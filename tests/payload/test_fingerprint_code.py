@@ -243,10 +243,12 @@ def test_small_edits_are_changes(template, old, new):
             "def f():\n import wave, xml.dom, not_installed\n from csv import x",
             {"wave", "xml", "csv"},
         ),
-        ("def f():\n import support", {"os", "subprocess", "sys", "textwrap", "time", "pathlib"}),
+        ("def f():\n import own_helpers", {"os", "textwrap"}),
     ],
 )
-def test_the_libraries_that_a_function_reaches_are_collected(source, expected):
+def test_the_libraries_that_a_function_reaches_are_collected(source, expected, tmp_path, monkeypatch):
+    (tmp_path / "own_helpers.py").write_text("import os\ndef g():\n import textwrap\n return os")
+    monkeypatch.syspath_prepend(tmp_path)
     namespace, libraries = {"__name__": "__main__"}, set()
     exec(source, namespace)
     fingerprint(namespace["f"], "function", libraries=libraries)

@@ -1,5 +1,8 @@
 """Memmaps, compiled code and lazy imports: what lies in a file counts where it decides results."""
 
+import contextlib
+import ctypes
+import gc
 import json
 import operator
 import os
@@ -11,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import notes, posix_only, run_script
+from support import IS_WINDOWS, notes, posix_only, run_script, wait_until
 
 import flexiq_mp as fq
 from flexiq_mp._fingerprint.digests import describe_changes, differing, fingerprint
@@ -26,7 +29,30 @@ def mapped(mode, values=None, path="data.raw"):
 
 def backdate(path="data.raw"):
     """File times move in ticks, so two writes may get the same one."""
-    os.utime(path, (0, 0))
+    if not IS_WINDOWS:
+        return os.utime(path, (0, 0))
+    import msvcrt
+
+    with open(path, "r+b") as file:  # `os.utime` does not share the file with a mapping.
+        handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
+        year_1970 = ctypes.byref(ctypes.c_int64(116_444_736 * 10**9))
+        assert ctypes.WinDLL("kernel32").SetFileTime(handle, None, None, year_1970)
+    return None
+
+
+def erased():
+    """Make the file again. Windows refuses that until no worker has it mapped any more."""
+
+    def attempt():
+        with contextlib.suppress(OSError):
+            return [mapped("w+")]
+
+    return wait_until(attempt)[0]
+
+
+def stored(array):
+    """The fingerprint as a store keeps it. A fresh one may refer to the array."""
+    return json.loads(json.dumps(fingerprint(array, "x")))
 
 
 def changes(old, array):
@@ -50,14 +76,15 @@ def test_the_place_of_a_writable_memmap_counts():
 def test_erasing_what_tasks_wrote_is_a_change():
     out = mapped("w+")
     backdate()
-    before = fingerprint(out, "x")
+    before = stored(out)
     assert changes(before, mapped("r+")) == []
     out[0] = 7
+    del out
     assert changes(before, mapped("w+")) == [f"the content of {Path.cwd() / 'data.raw'} changed"]
 
 
 def test_the_content_of_a_memmap_that_the_script_fills_counts():
-    before = fingerprint(mapped("w+", 3), "x")
+    before = stored(mapped("w+", 3))
     assert changes(before, mapped("w+", 3)) == []
     assert changes(before, mapped("w+", 4)) != []
 
@@ -72,11 +99,11 @@ def test_the_content_of_a_memmap_that_tasks_cannot_write_counts(mode):
 
 
 def test_a_memmap_that_release_0_1_0_stored_is_compared_by_content():
-    stored, array = {"x": "1fa251715587890068819241"}, mapped("w+", 3)
-    assert describe_changes(stored, fingerprint(array, "x"), is_legacy=True) == []
+    old, array = {"x": "1fa251715587890068819241"}, mapped("w+", 3)
+    assert describe_changes(old, fingerprint(array, "x"), is_legacy=True) == []
     assert differing([np.array(array), np.zeros(4, "<i8")], [array, array]) == [1]
     array[0] = 4
-    assert describe_changes(stored, fingerprint(array, "x"), is_legacy=True) == ["x changed"]
+    assert describe_changes(old, fingerprint(array, "x"), is_legacy=True) == ["x changed"]
 
 
 def fill(out, row):
@@ -110,11 +137,13 @@ def test_a_run_that_fills_a_memmap_resumes_unless_the_file_was_erased(call):
     Path("fixed").touch()
     call(mapped("r+"))
     assert out.tolist() == [1, 2, 3, 4] and notes("ran") == list("01233")
+    del out
+    gc.collect()  # The error's traceback refers to it.
     if call is not as_item:
         with pytest.raises(fq.RunMismatchError):
-            call(mapped("w+"))
+            call(erased())
     else:
-        call(out := mapped("w+"))
+        call(out := erased())
         assert out.tolist() == [1, 2, 3, 4]
 
 
