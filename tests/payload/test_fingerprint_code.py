@@ -246,7 +246,9 @@ def test_small_edits_are_changes(template, old, new):
         ("def f():\n import own_helpers", {"os", "textwrap"}),
     ],
 )
-def test_the_libraries_that_a_function_reaches_are_collected(source, expected, tmp_path, monkeypatch):
+def test_the_libraries_that_a_function_reaches_are_collected(
+    source, expected, tmp_path, monkeypatch
+):
     (tmp_path / "own_helpers.py").write_text("import os\ndef g():\n import textwrap\n return os")
     monkeypatch.syspath_prepend(tmp_path)
     namespace, libraries = {"__name__": "__main__"}, set()

@@ -19,7 +19,8 @@ python=$home/python-$version
 export PATH=$PATH:/usr/lib/wine # Debian keeps wine64 and wineserver there.
 export WINEDEBUG=-all LC_ALL=C.UTF-8
 # Without winedbg a crash ends the process. Without wbemprox `platform` does not ask WMI, which
-# crashes Wine 8. The C runtime is Microsoft's, which comes with CPython.
+# crashes Wine 8. Without mountmgr a `stat` takes a third of the time. The C runtime is Microsoft's,
+# which comes with CPython.
 export WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe,winedbg.exe,mountmgr.sys,wbemprox=;ucrtbase=n,b"
 unset DISPLAY WAYLAND_DISPLAY
 
@@ -74,6 +75,12 @@ PYTHON
     touch "$stamp"
 }
 
+# Libraries in Rust, such as polars, take their random bytes from a DLL that Wine 8 lacks.
+install_dll() {
+    [ -e "$python/bcryptprimitives.dll" ] || python3 "$checkout/tests/systems/forwarding_dll.py" \
+        "$python/bcryptprimitives.dll" ProcessPrng advapi32.SystemFunction036
+}
+
 install_prefix() {
     [ ! -e "$home/prefix/ready" ] || return 0
     WINEPREFIX=$home/prefix "$(find_program wine64 wine)" winecfg -v win10
@@ -87,6 +94,7 @@ mkdir -p "$home"
     install_wine 9>&-
     install_python 9>&-
     install_libraries 9>&-
+    install_dll 9>&-
     install_prefix 9>&-
 ) 9>"$home/lock" >&2
 
