@@ -7,17 +7,20 @@ TYPE_CHECKING = False  # Not typing's: workers import this module, and should im
 if TYPE_CHECKING:
     from flexiq_mp._api.client import Client as Client
     from flexiq_mp._api.executor import Executor as Executor
-    from flexiq_mp._api.functions import imap_csv as imap_csv
     from flexiq_mp._api.functions import last_run as last_run
-    from flexiq_mp._api.functions import map_csv as map_csv
     from flexiq_mp._api.maps import imap as imap
     from flexiq_mp._api.maps import map as map
     from flexiq_mp._api.maps import starmap as starmap
     from flexiq_mp._api.reduce import reduce as reduce
+    from flexiq_mp._api.rows import imap_csv as imap_csv
+    from flexiq_mp._api.rows import map_csv as map_csv
+    from flexiq_mp._api.rows import map_rows as map_rows
+    from flexiq_mp._api.rows import rows as rows
     from flexiq_mp._api.run import Run as Run
-    from flexiq_mp._formats.csv.folders import OutputPaths as OutputPaths
-    from flexiq_mp._formats.csv.folders import plan_outputs as plan_outputs
-    from flexiq_mp._formats.csv.writing import CsvReport as CsvReport
+    from flexiq_mp._formats.rows.folders import OutputPaths as OutputPaths
+    from flexiq_mp._formats.rows.folders import plan_outputs as plan_outputs
+    from flexiq_mp._formats.rows.report import CsvReport as CsvReport
+    from flexiq_mp._formats.rows.report import RowsReport as RowsReport
     from flexiq_mp._model.error_reports import ErrorReport as ErrorReport
     from flexiq_mp._model.options import Throttle as Throttle
     from flexiq_mp._model.references import result_of as result_of
@@ -36,19 +39,21 @@ if TYPE_CHECKING:
 _NAMES_BY_MODULE = {
     "_api.executor": "Executor",
     "_api.client": "Client",
-    "_api.functions": "imap_csv last_run map_csv",
+    "_api.functions": "last_run",
+    "_api.rows": "imap_csv map_csv map_rows rows",
     "_api.maps": "imap map starmap",
     "_api.reduce": "reduce",
     "_api.run": "Run",
     "errors": "CsvError ExecutorClosedError FlexiqError MissingExtraError NotRunError OptionError"
-    " PoolError RequestRejectedError RunBusyError RunMismatchError SerializationError StoreError"
-    " TaskTimeoutError UnknownRunError WorkerCrashedError WorkerStartError WorkflowError",
-    "_formats.csv.folders": "OutputPaths plan_outputs",
+    " PoolError RequestRejectedError RowsError RunBusyError RunMismatchError SerializationError"
+    " StoreError TaskTimeoutError UnknownRunError WorkerCrashedError WorkerStartError"
+    " WorkflowError",
+    "_formats.rows.folders": "OutputPaths plan_outputs",
     "_model.error_reports": "ErrorReport",
     "_model.options": "Throttle",
     "_model.references": "result_of",
     "_model.status": "Failure NodeState NodeStatus ParentStats RunState RunStatus Stats",
-    "_formats.csv.writing": "CsvReport",
+    "_formats.rows.report": "CsvReport RowsReport",
     "_model.workflow": "Workflow",
     "_worker.file_events": "depends_on",
     "_worker.item_rng": "rng",

@@ -213,7 +213,7 @@ class RunMismatchError(FlexiqError):
 
 
 class MissingExtraError(FlexiqError, ImportError):
-    """`flexiq_mp.dask`, `flexiq_mp.joblib` or `rng` lacks its package. It is an `ImportError`.
+    """A file format, Dask, joblib or `rng` lacks its package. It is an `ImportError`.
 
     Example:
         try:
@@ -223,8 +223,19 @@ class MissingExtraError(FlexiqError, ImportError):
     """
 
 
-class CsvError(FlexiqError, ValueError):
-    """A CSV file or row cannot be read or written. It is a `ValueError`.
+class RowsError(FlexiqError, ValueError):
+    """A file of rows, or one row, cannot be read or written. It is a `ValueError`.
+
+    Example:
+        try:
+            fq.map_rows(dict, "missing.jsonl", "out.jsonl")
+        except fq.RowsError as error:
+            print(error)
+    """
+
+
+class CsvError(RowsError):
+    """The `RowsError` of CSV and TSV.
 
     Example:
         try:

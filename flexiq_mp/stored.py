@@ -15,6 +15,10 @@ HOMES = {
     "rebuild": "flexiq_mp._pickling.reconstructors",
     "refill": "flexiq_mp._pickling.reconstructors",
     "result_of": "flexiq_mp._model.references",
+    "CsvRows": "flexiq_mp._formats.csv.rows",
+    "JsonRows": "flexiq_mp._formats.jsonl.rows",
+    "Lines": "flexiq_mp._formats.files.lines",
+    "Rows": "flexiq_mp._formats.rows.iterable",
     # The parts of a `Workflow`, which a task may capture.
     "NodeKind": "flexiq_mp._model.records",
     "NodePlan": "flexiq_mp._model.records",

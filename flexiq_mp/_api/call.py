@@ -18,12 +18,12 @@ from flexiq_mp._formats.iterables import is_listed, source_of
 from flexiq_mp._formats.registry import format_of
 from flexiq_mp._formats.several import items_of
 from flexiq_mp._model.fold_tree import FIRST_RANGE
-from flexiq_mp._model.options import StrPath, check_callable, checked_path
+from flexiq_mp._model.options import check_callable
 from flexiq_mp._model.payloads import DeadLetter
 from flexiq_mp._model.records import NodeKind, RunKind
 from flexiq_mp._model.status import Failure
 from flexiq_mp._runs.driver import MapDriver
-from flexiq_mp._runs.file_jobs import error_handling, with_absolute_paths, write_results
+from flexiq_mp._runs.file_jobs import error_handling, write_results
 from flexiq_mp._runs.result_buffer import Results
 from flexiq_mp._runs.spec import RunBuilder
 
@@ -79,25 +79,24 @@ class Call:
 
     @classmethod
     def of_files(
-        cls, kind: RunKind, fn: Any, source: StrPath, target: StrPath | None, given: dict[str, Any]
+        cls, kind: RunKind, fn: Any, source: object, target: str | None, given: dict[str, Any]
     ) -> Call:
-        file_format, writes = format_of(kind), target is not None
+        file_format = format_of(kind)
         assert file_format
-        job = file_format.take_options(given, writes=writes)
-        options = CallOptions.parse(given, "row", others=job)
+        job = file_format.describe(source, given, writes=target is not None)
+        options = CallOptions.parse(given, "row", others=[name for name in job if name != "source"])
         if target is not None:
-            job["target"] = checked_path("target", target)
-            job |= error_handling(given.get("on_error", "raise"), job)
-        job["source"] = checked_path("source", source)
+            job |= {"target": target, **error_handling(given.get("on_error", "raise"), job)}
         call = cls(options)
         builder = call._builder
         builder.for_map(fn, options.task, NodeKind.MAP, kind, file_format.result_affecting(job))
         call._manager.check(builder)
-        call._files = files = file_format.open(job, builder.serializer, builder.mode.is_durable)
-        call.source = files.source
+        is_durable = builder.mode.is_durable
+        call._files = file_format.open(job, builder.serializer, is_durable, options.on_change)
+        call.source = call._files.source
         # A retry follows a changed file as an update does, but never starts afresh or keeps all.
         on_change = "update" if options.on_change == "update" else "error"
-        builder.settings.update(files.found | {kind: with_absolute_paths(job)}, on_change=on_change)
+        builder.settings.update({kind: file_format.with_absolute_paths(job)}, on_change=on_change)
         return call
 
     def collect(self) -> list[Any]:

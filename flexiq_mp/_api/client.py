@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from flexiq_mp._api.options import SubmitKeywords, documented
+from flexiq_mp._api.options import Sources, SubmitKeywords, documented
 from flexiq_mp._api.run import Run, run_of
 from flexiq_mp._display.text import print_notice
 from flexiq_mp._formats.base import Source
@@ -26,7 +26,7 @@ from flexiq_mp._model.options import (
 )
 from flexiq_mp._model.records import NodeKind, RunKind
 from flexiq_mp._runs.call_setup import SETUP_OPTIONS, CallSetup
-from flexiq_mp._runs.file_jobs import STANDARD_STREAM, error_handling, with_absolute_paths
+from flexiq_mp._runs.file_jobs import error_handling
 from flexiq_mp._runs.manager import RunManager
 from flexiq_mp._runs.runtime import Runtime
 from flexiq_mp._runs.spec import Initializer, RunBuilder
@@ -154,10 +154,51 @@ class BaseClient:
         return self._submit(manager, builder, None, on_change)
 
     @documented
+    def submit_rows(
+        self,
+        fn: Callable[..., Any],
+        source: Sources,
+        target: StrPath,
+        *,
+        partition_key: str | int | None = None,
+        run_id: str | None = None,
+        on_change: OnChange = "update",
+        **options: Any,
+    ) -> Run:
+        """Submit what `map_rows` does, as one request. Returns a `Run` at once.
+
+        The process that runs it finds and opens the files when its turn comes. Its result is a
+        `RowsReport`.
+
+        Options:
+            on_error: With "collect", failed rows go to the rejects, and the job goes on. With
+                "skip", they are only counted.
+            {setup options}
+            {format options}
+            {reading options}
+            {writing options}
+            {submit options}
+            {run options}
+            {task options}
+
+        Example:
+            import pathlib
+            import flexiq_mp as fq
+
+            pathlib.Path("in.csv").write_text("name,city\\nann,oslo\\n")
+            with fq.Executor() as executor:
+                report = executor.submit_rows(dict, "in.csv", "out.jsonl").result()
+        """
+        paths = source, target
+        return self._submit_files(
+            RunKind.ROWS, fn, paths, partition_key, run_id, on_change, options
+        )
+
+    @documented
     def submit_csv(
         self,
         fn: Callable[[Any], Any],
-        source: StrPath,
+        source: Sources,
         target: StrPath,
         *,
         partition_key: str | int | None = None,
@@ -187,14 +228,14 @@ class BaseClient:
             with fq.Executor() as executor:
                 report = executor.submit_csv(dict, "in.csv", "out.csv").result()
         """
-        paths = {"source": checked_path("source", source), "target": checked_path("target", target)}
+        paths = source, target
         return self._submit_files(RunKind.CSV, fn, paths, partition_key, run_id, on_change, options)
 
     def _submit_files(
         self,
         kind: RunKind,
         fn: Callable[[Any], Any],
-        paths: dict[str, str],
+        paths: tuple[Sources, StrPath],
         partition_key: str | int | None,
         run_id: str | None,
         on_change: str,
@@ -202,16 +243,17 @@ class BaseClient:
     ) -> Run:
         file_format = format_of(kind)
         assert file_format
-        job = file_format.take_options(options, writes=True)
+        job = file_format.describe(paths[0], options, writes=True)
         check_on_error(on_error := options.pop("on_error", "raise"))
         setup = CallSetup.take(options)
-        task = TaskOptions.parse(options, others=[*job, "on_error", *_SUBMIT_OPTIONS])
-        job |= paths
-        if STANDARD_STREAM in (*paths.values(), job.get("rejects")):
+        names = [name for name in job if name != "source"]
+        task = TaskOptions.parse(options, others=[*names, "on_error", *_SUBMIT_OPTIONS])
+        job["target"] = checked_path("target", paths[1])
+        if file_format.uses_standard_streams(job) or job["rejects"] == "-":
             raise OptionError(
                 f"submit_{kind} takes paths; for standard input or output, use map_{kind}"
             )
-        job = with_absolute_paths(job) | error_handling(on_error, job)
+        job = file_format.with_absolute_paths(job) | error_handling(on_error, job)
         manager = self._manager_for(run_id)
         builder = RunBuilder(manager.mode, run_id, partition_key, setup)
         builder.settings.update({kind: job}, on_change=on_change)

@@ -11,6 +11,7 @@ from flexiq_mp._model.options import (
     OnChange,
     OnError,
     StepKeywords,
+    StrPath,
     TaskKeywords,
     TaskOptions,
     check_name,
@@ -25,6 +26,7 @@ from flexiq_mp._store.database import Store, StorePath, default_path
 from flexiq_mp.errors import OptionError
 
 F = TypeVar("F", bound=Callable[..., Any])
+Sources = StrPath | Iterable[StrPath]  # files and patterns
 
 # What `help` shows, for `documented`.
 _DOCS = {
@@ -70,11 +72,17 @@ delimiter: One character. By default it is detected.
 encoding: The source's encoding. Default "utf-8-sig".
 skip_rows: Lines to skip from the top. By default titles and comments are detected.
 header: False if the file has none, or a list that names its columns.
-trim: Whether to drop spaces around unquoted cells. Default True.""",
+trim: Whether to drop spaces around unquoted cells. Default True.
+quoting: False if the file has no quoted cells, so that every quote is text.
+usecols: The only columns, or keys, that a row is to have.""",
+    "format options": """\
+format: "csv", "tsv" or "jsonl". By default each file's suffix decides. `delimiter`,
+    `skip_rows`, `header`, `trim` and `quoting` are for CSV and TSV.""",
     "writing options": """\
 columns: The output's columns, in order. By default the keys of the first result.
 rejects: Where failed rows go with on_error="collect". By default beside the target.
-escape_formulas: Whether to keep a spreadsheet from running output cells. Default True.""",
+escape_formulas: Whether to keep a spreadsheet from running output cells. Default True.
+target_format: The output's format, if its suffix names none. By default the source's.""",
     "submit options": """\
 partition_key: Ties the request to one parent of the throttle.""",
 }
@@ -133,18 +141,33 @@ class CallKeywords(CommonKeywords, total=False):
     on_error: OnError
 
 
-class ReadingKeywords(CallKeywords, total=False):
+class FileKeywords(TypedDict, total=False):
     delimiter: str | None
     encoding: str
     skip_rows: int | None
     header: bool | Sequence[str]
     trim: bool
+    quoting: bool
+    usecols: Sequence[str] | None
+
+
+class RowsKeywords(FileKeywords, total=False):
+    format: str | None
+
+
+class ReadingKeywords(CallKeywords, FileKeywords):
+    pass
 
 
 class WritingKeywords(ReadingKeywords, total=False):
     columns: Sequence[str] | None
     rejects: StorePath | None
     escape_formulas: bool
+    target_format: str | None
+
+
+class MapRowsKeywords(WritingKeywords, RowsKeywords):
+    pass
 
 
 _CALL_OPTIONS = [

@@ -8,7 +8,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 from flexiq_mp._api.causes import failed_at_or_above, last_step, raise_failure, report_skipped
 from flexiq_mp._api.completed import CompletedReader
@@ -17,8 +17,8 @@ from flexiq_mp._coordinator.session import RunSession
 from flexiq_mp._display import output
 from flexiq_mp._display.progress import REFRESH_SECONDS, Bars, ProgressOption
 from flexiq_mp._display.text import print_notice
-from flexiq_mp._formats.base import FileFormat, Source
-from flexiq_mp._formats.registry import format_of
+from flexiq_mp._formats.base import Source
+from flexiq_mp._formats.registry import format_of, row_failure_maker
 from flexiq_mp._model.error_reports import ErrorReport
 from flexiq_mp._model.options import (
     OnError,
@@ -39,6 +39,9 @@ from flexiq_mp._world.capture import CallerSerializer
 from flexiq_mp.errors import FlexiqError, NotRunError, OptionError
 from flexiq_mp.stored import public
 
+if TYPE_CHECKING:
+    from flexiq_mp._formats.rows.job import FileJob
+
 _UNSERVED_SECONDS = 1.0  # after which a wait says that no worker is there
 _POLL_SECONDS = 0.02  # between looks at the store, for a part of a run's results
 
@@ -51,9 +54,9 @@ def run_of(manager: RunManager, key: int, run_id: str) -> Run:
 
 @public
 class Run:
-    """One run of a map, a workflow or a CSV job: its state, its results and its failures.
+    """One run of a map, a workflow or a file job: its state, its results and its failures.
 
-    Do not make one yourself. `submit_map`, `submit_workflow`, `submit_csv`, `run`, `runs` and
+    Do not make one yourself. `submit_map`, `submit_workflow`, `submit_rows`, `run`, `runs` and
     `last_run` give them. `id` is its name in the store. In a notebook it shows as a report.
 
     Example:
@@ -121,7 +124,7 @@ class Run:
     def result(
         self, node: str | None = None, timeout: float | None = None, *, on_error: OnError = "raise"
     ) -> Any:
-        """Wait for the run, and return a map's list, a workflow's last value or a `CsvReport`.
+        """Wait for the run, and return a map's list, a workflow's last value or a `RowsReport`.
 
         If there is no such result, this raises the cause, such as the failed item's exception.
 
@@ -168,7 +171,7 @@ class Run:
         """Yield `(item, result)` once for each finished item, in any order, until the run ends.
 
         Those that are stored come first, and then the others as they finish. Failed items are
-        left out: see `failures`. A CSV job is refused, as it stores only its output's text.
+        left out: see `failures`. A file job is refused, as it stores only its output's text.
 
         Options:
             node: The name of a fan-out. It is needed only if a workflow has several.
@@ -182,7 +185,7 @@ class Run:
         """
         if self._format():
             raise OptionError(
-                "a CSV run has no completed(): read its target, or use imap_csv to get each result"
+                "a file job has no completed(): read its target, or map over fq.rows() instead"
             )
         if node is not None:
             self.status().node(node)
@@ -314,13 +317,13 @@ class Run:
     def _node(self, step: str) -> NodeRecord:
         return next(node for node in self._record().nodes if node.plan.name == step)
 
-    def _format(self) -> FileFormat | None:
+    def _format(self) -> FileJob | None:
         return format_of(self._store.read(queries.run_columns, self._key, "kind")[0])
 
-    def _report(self, file_format: FileFormat, node: str | None, timeout: float | None) -> Any:
+    def _report(self, file_format: FileJob, node: str | None, timeout: float | None) -> Any:
         """A file job's result. Rows that went to the rejects raise nothing."""
         if node is not None:
-            raise OptionError("a CSV run's rows are in its target, so result() takes no node")
+            raise OptionError("a file job's rows are in its target, so result() takes no node")
         status = self.wait(timeout)
         summary = self._store.read(queries.load_final_error, self._key)[1]
         if not summary:
@@ -399,10 +402,8 @@ class Run:
         store, name = self._store, node.plan.name
         span = (0, sys.maxsize) if only is None else (only, only + 1)
         letters = store.read(blocks.dead_letters, node.key, *span, limit)
-        if letters and (file_format := self._format()):
-            found = self._record().settings
-            make = file_format.failure_maker(store, self._serializer, node.key, name, found)
-        else:
+        settings = self._record().settings if letters else {}
+        if (make := row_failure_maker(store, self._serializer, node.key, name, settings)) is None:
             items = store.read(blocks.items_at, node.key, [(x.at, x.at + 1) for x in letters])
             block_at = finder(items) if node.plan.kind.has_children else None
             make = FailureMaker(self._serializer, name, block_at)

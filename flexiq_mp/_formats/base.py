@@ -1,7 +1,7 @@
 """The three things in which kinds of input differ: the source, the adapter and the sink.
 
 A *source* gives items, on the caller's side. An *adapter* (see `_ipc.messages`) calls the function
-on them, in a worker. A *sink* takes the results, in order. A `FileFormat` makes all three from the
+on them, in a worker. A *sink* takes the results, in order. A `FileJob` makes all three from the
 JSON that a run stores, so that any process can carry the run on.
 """
 
@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from flexiq_mp._display.progress import Bars
+from flexiq_mp._formats.files.contracts import Scanner, scan_here
 from flexiq_mp._ipc.messages import Adapter
 from flexiq_mp._model.payloads import Block, DeadLetter
 from flexiq_mp._model.records import Fingerprint, ItemChunk, joined_chunks
@@ -24,8 +25,8 @@ from flexiq_mp.errors import FlexiqError
 
 Give = Callable[[ItemChunk], object]
 MakeFailure = Callable[[DeadLetter], Failure]
-# A file job as plain JSON: its format's options, and the path `source`. One that writes also has
-# `target`, perhaps `rejects`, and `collect`, which says whether failed rows go there.
+# A file job as plain JSON: its options, and its `source`. One that writes also has `target`, and
+# `collect`, which says whether failed rows go to the rejects.
 Job = Mapping[str, Any]
 
 
@@ -51,14 +52,19 @@ class Source:
     total: int | None = None
     is_quick = True  # False while reading keeps the caller waiting
     is_in_memory = False  # All its items can be read at once, and read again.
+    settings: Mapping[str, Any] = {}  # for the run to store
 
     def __init__(self, serializer: CallerSerializer, is_durable: bool) -> None:
+        self.scanner: Scanner = scan_here  # The run's manager puts its own here.
         self.position = 0
         self.is_exhausted = False
         self.reuser: Reuser | None = None
         self._serializer = serializer
         serializer.registry.is_durable = is_durable
         self._fingerprinted: set[str] | None = set() if is_durable else None
+
+    def follow(self, stored: Fingerprint) -> None:
+        """Hear the fingerprint of the stored run that is to go on, before any item is read."""
 
     def read(self, most: int, give: Give) -> None:
         """Give up to `most` items, and at least one unless there are no more."""
@@ -109,7 +115,7 @@ class Source:
     def _chunk_of(
         self,
         blocks: Sequence[Block],
-        first_line: int | None = None,
+        lines: Sequence[int] = (),
         of_input: Fingerprint | None = None,
     ) -> ItemChunk:
         if blocks:
@@ -118,7 +124,7 @@ class Source:
         definitions = serializer.take_definitions()
         fingerprint = {} if seen is None else serializer.fingerprint_of_items(seen)
         fingerprint = {**fingerprint, **of_input} if of_input else fingerprint
-        chunk = ItemChunk(blocks, self.is_exhausted, definitions, fingerprint, first_line)
+        chunk = ItemChunk(blocks, self.is_exhausted, definitions, fingerprint, lines)
         return self.reuser.with_reuse(chunk) if self.reuser else chunk
 
 
@@ -141,25 +147,4 @@ class OpenFiles(NamedTuple):
     source: Source
     adapter: Callable[[Any], Adapter]  # It is pickled for the workers.
     sink: Sink | None  # None if the results go to the caller
-    found: dict[str, Any]  # what the files turned out to be like, for the run's settings
     close: Callable[[], object]  # also drops an output that was not committed
-
-
-class FileFormat(Protocol):
-    """All that the library knows of one kind of file job. `_formats.registry` lists them."""
-
-    def take_options(self, options: dict[str, Any], *, writes: bool) -> dict[str, Any]:
-        """Take this format's options out of a call's, checked and as plain JSON."""
-
-    def result_affecting(self, job: Job) -> dict[str, Any]:
-        """The options on which a row's result depends, for the fingerprint."""
-
-    def open(self, job: Job, serializer: CallerSerializer, is_durable: bool) -> OpenFiles: ...
-
-    def failure_maker(
-        self, store: Store, serializer: CallerSerializer, node: int, step: str, found: Job
-    ) -> MakeFailure:
-        """What turns a stored dead letter into a `Failure`, without the files."""
-
-    def report(self, summary: Mapping[str, Any]) -> Any:
-        """A finished job's result, from its sink's summary."""

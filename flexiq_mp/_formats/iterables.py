@@ -10,6 +10,7 @@ from itertools import chain, islice
 from typing import Any, TypeGuard
 
 from flexiq_mp._formats.base import Give, MakeFailure, Source
+from flexiq_mp._pickling.packed import PackedIterable
 from flexiq_mp._pickling.results import FailureMaker
 from flexiq_mp._pickling.serializer import SCALARS
 from flexiq_mp._platform.sync import SimpleQueue
@@ -199,6 +200,14 @@ def source_of(
 ) -> Source:
     if is_listed(items):
         return SequenceSource(serializer, is_durable, items)
+    if isinstance(items, PackedIterable):
+        from flexiq_mp._formats.rows.iterable import Rows
+        from flexiq_mp._formats.rows.source import RowSource
+
+        assert isinstance(items, Rows)
+        source = RowSource(serializer, is_durable, items.open())
+        source.total = total
+        return source
     check_iterable(items)
     if total is None:
         total = length_of(items)

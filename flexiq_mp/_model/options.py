@@ -17,6 +17,7 @@ OnError = Literal["raise", "collect", "skip"]
 OnChange = Literal["update", "error", "restart", "keep"]
 StrPath = str | os.PathLike[str]
 DEFAULT_QUEUE = "default"
+SCAN_QUEUE = "flexiq-mp:scans"  # No throttle applies to it, and no statistics count it.
 _FORMAT_1_OPTIONS = 6
 PER_ITEM: Final = "per item"  # stands for a `memory` function in the options that are stored
 

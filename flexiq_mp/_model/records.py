@@ -35,6 +35,7 @@ class RunKind(StrEnum):
     MAP = "map"
     CSV = "csv"
     REDUCE = "reduce"
+    ROWS = "rows"
     WORKFLOW = "workflow"
 
 
@@ -43,6 +44,7 @@ class NodeKind(StrEnum):
     MAP = "map"
     STARMAP = "starmap"
     CALLS = "calls"  # futures, where each item brings its function
+    SCAN = "scan"  # ours, to read files; it runs in the environment that a worker happens to have
     STEP = "step"
     FAN_OUT = "fan_out"
     FAN_IN = "fan_in"
@@ -173,7 +175,7 @@ class ItemChunk(NamedTuple):
     last: bool = False
     definitions: Mapping[str, Payload] = MappingProxyType({})
     fingerprint: Fingerprint = MappingProxyType({})
-    first_line: int | None = None  # where the first block begins, in a text file
+    lines: Sequence[int] = ()  # where each block begins, in a file of rows
     reuse: Reuse | None = None
     more_follows: bool = False  # at once, so a range that is not whole yet may wait for it
 
@@ -185,7 +187,7 @@ def joined_chunks(chunks: Sequence[ItemChunk]) -> ItemChunk:
         False,
         {name: payload for chunk in chunks for name, payload in chunk.definitions.items()},
         {name: parts for chunk in chunks for name, parts in chunk.fingerprint.items()},
-        chunks[0].first_line if chunks else None,
+        [line for chunk in chunks for line in chunk.lines],
     )
 
 

@@ -32,8 +32,12 @@ class Packed(Sequence[Any]):
         raise NotImplementedError
 
     def contents(self) -> Sequence[Any]:
-        """Return what a rerun knows each value by. It also stands for one that cannot be built."""
+        """Return what a rerun knows each value by."""
         return self.build()
+
+    def stand_in(self, at: int) -> Any:
+        """Return what to show for a value that cannot be built."""
+        return self.cut(at, at + 1).contents()[0]
 
     def as_batch(self, following: Sequence[Self]) -> Any:
         """Return what a function with a `batch_size` gets for these values and the following."""
@@ -63,8 +67,15 @@ class Packed(Sequence[Any]):
             piece = self[start : start + _BUILT_AT_ONCE]
             values, errors = piece.build_each()
             for at in errors:
-                values[at] = piece.cut(at, at + 1).contents()[0]
+                values[at] = piece.stand_in(at)
             yield from values
+
+
+class PackedIterable:
+    """A lazy iterable that can also give its values packed, a bounded number at a time."""
+
+    def packed(self) -> Iterator[Packed]:
+        raise NotImplementedError
 
 
 def is_packed(values: object) -> TypeGuard[Packed]:

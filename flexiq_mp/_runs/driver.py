@@ -7,7 +7,7 @@ import errno
 import os
 import time
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from queue import Empty
 from typing import Any, Protocol
 
@@ -18,6 +18,7 @@ from flexiq_mp._coordinator.session import RunConfig, RunSession
 from flexiq_mp._display import output
 from flexiq_mp._display.progress import REFRESH_SECONDS, Bars
 from flexiq_mp._formats.base import Source
+from flexiq_mp._formats.files.contracts import Scan, Scanned
 from flexiq_mp._model.payloads import DeadLetter
 from flexiq_mp._model.records import ItemChunk
 from flexiq_mp._model.status import RunState
@@ -100,6 +101,8 @@ class Manager(Protocol):
     def mode(self) -> ExecutionMode: ...
 
     def start(self, session: RunSession, config: RunConfig) -> None: ...
+
+    def scan(self, scans: Iterable[Scan]) -> Iterator[Scanned]: ...
 
     def fail(self, claim: Claim, error: BaseException) -> None: ...
 

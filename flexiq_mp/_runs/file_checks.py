@@ -12,6 +12,7 @@ from itertools import groupby
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
+from flexiq_mp._formats.registry import outputs_of
 from flexiq_mp._model.file_stamps import (
     EDIT,
     FOLDER,
@@ -30,7 +31,7 @@ from flexiq_mp._model.file_stamps import (
     stamp_of,
 )
 from flexiq_mp._model.ranges import IndexSet
-from flexiq_mp._model.records import Role, RunKind, StoredSpan
+from flexiq_mp._model.records import Role, StoredSpan
 from flexiq_mp._platform import FILE_CLOCK_LAG_NS
 from flexiq_mp._store import blocks, file_notes, kept
 from flexiq_mp._store.database import Store
@@ -249,23 +250,13 @@ class FileCheck:
     @functools.cached_property
     def _writes(self) -> _Writes:
         writes = self._store.read(file_notes.writes_of, self._run, self._node)
-        writes += [Write(path, OUTPUT) for path in _job_outputs(self._settings)]
+        writes += [Write(path, OUTPUT) for path in outputs_of(self._settings)]
         return _Writes(self._scope, writes)
 
     @functools.cached_property
     def _others_writes(self) -> _Writes:
         writes = self._store.read(file_notes.writes_of, self._run, self._node, by_others=True)
         return _Writes(self._scope, writes)
-
-
-def _job_outputs(settings: dict[str, Any]) -> list[str]:
-    """Return the files that a file job's caller writes for it."""
-    job = settings.get(RunKind.CSV, {})
-    if "target" not in job:
-        return []
-    from flexiq_mp._formats.csv.rejects import default_rejects_path
-
-    return [job["target"], job["rejects"] or default_rejects_path(job["target"])]
 
 
 def _describe(path: str, old: Stamp, changed: list[str]) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -20,16 +19,6 @@ from flexiq_mp._runs.result_buffer import Results
 from flexiq_mp._store import kept, queries, runs
 from flexiq_mp._store.claims import Claim
 from flexiq_mp.errors import FlexiqError, NotRunError, OptionError
-
-STANDARD_STREAM = "-"
-
-
-def with_absolute_paths(job: Job) -> dict[str, Any]:
-    """The job as a process in another directory needs it."""
-    names = [
-        n for n in ("source", "target", "rejects") if job.get(n) not in (None, STANDARD_STREAM)
-    ]
-    return {**job, **{name: os.path.abspath(job[name]) for name in names}}
 
 
 def error_handling(on_error: str, job: Job) -> dict[str, bool]:
@@ -51,36 +40,33 @@ def write_results(
     A failed row goes to `stop_at`, or without that to the sink's rejects. With `skips` it is only
     counted.
     """
-    reject = stop_at or sink.reject
+    reject = sink.reject if skips or not stop_at else stop_at
     for piece in driver.results():
         if isinstance(piece, Results):
             start = piece.start
             for position, error in sink.write(piece.values):
                 letter = driver.buffer.mark_failed(piece.start + position, error)
+                reject(letter)
                 if skips:
                     driver.delivered(start, letter.at - start)
                     driver.skip(letter)
                     start = letter.at + 1
-                else:
-                    reject(letter)
             driver.delivered(start, piece.start + len(piece.values) - start)
         elif skips:
+            reject(piece)
             driver.skip(piece)
         else:
             reject(piece)
             driver.delivered(piece.at, 1, failed=True)
     if driver.session.has_ended:
         raise driver.session.why_ended()
-    summary = sink.commit()
-    for count in ("rows_read", "rows_rejected") if driver.skipped else ():
-        summary[count] += driver.skipped
-    return summary
+    return sink.commit()
 
 
 def check_resumable(claim: Claim, record: RunRecord) -> None:
     """Raise unless a stored job can go on without its caller, and get it ready for that."""
-    job = record.settings[record.kind]
-    if STANDARD_STREAM in (job["source"], job.get("target", STANDARD_STREAM)):
+    file_format = format_of(record.kind)
+    if file_format and file_format.uses_standard_streams(record.settings[record.kind]):
         raise NotRunError(
             f"run {record.id!r} cannot go on from here, because its rows came from or went to"
             f" its caller: make that call again, with run_id={record.id!r}"
@@ -105,13 +91,14 @@ def run_stored_job(manager: Manager, session: RunSession) -> None:
         record = claim.store.read(queries.load_summary, claim.run)
         file_format, job = format_of(record.kind), record.settings[record.kind]
         assert file_format
-        files = file_format.open(job, session.serializer, claim.store.is_durable)
+        on_change = record.settings["on_change"]
+        files = file_format.open(job, session.serializer, claim.store.is_durable, on_change)
         with contextlib.closing(files):
+            files.source.scanner = manager.scan
             progress = record.nodes[0].progress
             if progress.total or progress.sealed or claim.store.read(kept.has_any, claim.run):
-                on_change = record.settings["on_change"]
                 Resumer(claim, session.serializer, None, on_change).reconcile(files.source)
-            claim.write(runs.add_settings, files.found)
+            claim.write(runs.add_settings, files.source.settings)
             driver = MapDriver(
                 manager, session, files.source, record.name, Bars(False), lazy=True, keeps_all=True
             )

@@ -16,13 +16,20 @@ from flexiq_mp._coordinator.session import RunConfig, RunSession
 from flexiq_mp._display.output import RunOutput, announce_streams
 from flexiq_mp._display.text import print_notice
 from flexiq_mp._formats.base import Source
+from flexiq_mp._formats.files.contracts import Scan, Scanned, scan_here
 from flexiq_mp._formats.registry import format_of
 from flexiq_mp._model.payloads import ErrorRecord
 from flexiq_mp._model.records import CODE, Fingerprint, ItemChunk, Reuse, RunKind, RunRecord
 from flexiq_mp._model.status import RunState
 from flexiq_mp._platform.sync import SimpleQueue
 from flexiq_mp._runs.file_jobs import check_resumable, run_stored_job
-from flexiq_mp._runs.runtime import FILES_THREAD, Runtime, abandoned_sessions, wait_for_files
+from flexiq_mp._runs.runtime import (
+    FILES_THREAD,
+    Runtime,
+    abandoned_sessions,
+    note_consumer,
+    wait_for_files,
+)
 from flexiq_mp._runs.spec import ExecutionMode, Initializer, RunBuilder, current_environment
 from flexiq_mp._scheduling.tracker import Tracker
 from flexiq_mp._store import changes, kept, queries, runs
@@ -30,7 +37,7 @@ from flexiq_mp._store.claims import Claim, DiscardedRuns
 from flexiq_mp._store.database import Store
 from flexiq_mp._store.transaction import Transaction
 from flexiq_mp._world.capture import CallerSerializer
-from flexiq_mp.errors import NotRunError, RequestRejectedError, StoreError
+from flexiq_mp.errors import ExecutorClosedError, NotRunError, RequestRejectedError, StoreError
 
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.002, 0.05
 _PRUNED_AT_ONCE = 256  # runs, in one transaction
@@ -76,6 +83,9 @@ class RunManager:
         """
         self.check(builder)
         builder.initialize_inline()
+        if source:
+            source.scanner = self.scan
+            builder.settings.update(source.settings)
         with self._new_session(builder.serializer) as session:
             builder.session = session
             chunks: list[ItemChunk] = []
@@ -218,6 +228,31 @@ class RunManager:
             else:
                 self.start(session, config)
         return session
+
+    def scan(self, scans: Iterable[Scan]) -> Iterator[Scanned]:
+        """Be the `Scanner` of this store's runs. Only local workers share the caller's files."""
+        runtime = self.runtime
+        if runtime is None or runtime.is_inline or runtime.is_remote:
+            yield from scan_here(scans)
+            return
+        from flexiq_mp._runs import scanning
+
+        with contextlib.closing(Store(None)) as store:
+            hidden = RunManager(store, runtime)
+            builder = scanning.describe_run(RunBuilder(hidden.mode, None), self.store.blob_folder)
+            session = hidden._new_session(builder.serializer)
+            try:
+                session.claim.create(builder.spec, [], served=False)
+                note_consumer(session)
+                try:
+                    hidden.start(session, builder.config(wants_results=True, awaits_consumer=True))
+                except ExecutorClosedError:  # It only waits for the runs that it has.
+                    session.stop(RunState.INTERRUPTED)
+                    yield from scan_here(scans)
+                else:
+                    yield from scanning.PoolScans(session, self.slots).results(scans)
+            finally:
+                session.stop(RunState.INTERRUPTED)
 
     def store_rest(self, key: int, source: Source) -> None:
         """Store the items that a call did not get to, unless the run is running."""

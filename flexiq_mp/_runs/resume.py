@@ -171,6 +171,8 @@ class Resumer:
         new, is_legacy = chunk.fingerprint, WORLD not in self._old_fingerprint
         unnamed = {} if is_legacy else closures.sections_of(new, self._serializer.user_code)
         old = {k: v for k, v in self._old_fingerprint.items() if k in new and k not in unnamed}
+        if not (old.get(INPUT_FILE) and new[INPUT_FILE]):  # Only some calls digest their files.
+            old.pop(INPUT_FILE, None)
         self._compare(old, {section: new[section] for section in old})
         if not unnamed:
             return new
@@ -238,13 +240,15 @@ class Resumer:
 
     def _reconcile_items(self, source: Source) -> None:
         node = self._stored.nodes[0]
+        if not self._starts_afresh:
+            source.follow(self._old_fingerprint)
         with tempfile.SpooledTemporaryFile(_MAX_POSTPONED_IN_MEMORY) as replacements:
             same, pending = self._compare_items(source, replacements)
             stale = self._stale(node, same)
             end = replacements.tell()
             replacements.seek(0)
             while replacements.tell() < end:
-                self._claim.write(runs.replace_items, pickle.load(replacements))
+                self._claim.write(runs.replace_items, *pickle.load(replacements))
         is_other = same < node.progress.total or pending is not None or self._starts_afresh
         is_open = is_other or not node.progress.sealed or source.has_more()
 
@@ -278,7 +282,7 @@ class Resumer:
     ) -> tuple[int, ItemChunk | None]:
         """Return how many items at the start are the stored ones, and any read beyond those.
 
-        `replacements` takes the chunks that are to replace blocks which the store has lost.
+        `replacements` takes the chunks that are to replace stored blocks, such as lost ones.
         """
         node = self._stored.nodes[0]
         total, had = node.progress.total, f"it had {pluralize(node.progress.total, 'item')}"
@@ -295,13 +299,15 @@ class Resumer:
             elif self._starts_afresh or self._form(old=True) != self._form(old=False):
                 pass
             elif old.payload.lost:  # Nothing shows that these items gave the stored results.
-                pickle.dump(chunk._replace(fingerprint={}), replacements)
+                pickle.dump((chunk._replace(fingerprint={}), False), replacements)
                 continue
             elif not is_same and (changed := _changed_items(self._serializer, old, chunk.blocks)):
                 self._changed(f"{source.place_of(changed[0])} changed", is_input=True)
             else:
-                if chunk.first_line:
-                    self._lines[at] = chunk.first_line
+                if chunk.lines and is_same:
+                    self._lines[at] = chunk.lines[0]
+                elif chunk.lines:  # The same rows may lie on other lines, or in other files.
+                    pickle.dump((chunk._replace(fingerprint={}), True), replacements)
                 continue
             return at, chunk
         if node.progress.sealed and not self._starts_afresh and source.has_more():

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from flexiq_mp._model.options import DEFAULT_QUEUE, TaskOptions, Throttle
+from flexiq_mp._model.options import DEFAULT_QUEUE, SCAN_QUEUE, TaskOptions, Throttle
 from flexiq_mp._model.ranges import Span
 from flexiq_mp._model.status import ParentStats, Stats
 from flexiq_mp._scheduling.backlog import Backlog, Rank
@@ -93,6 +93,9 @@ class Dispatcher:
             backlog.forget(key, is_waiting=False)
 
     def receiver_of(self, queue: str) -> Receiver:
+        if queue == SCAN_QUEUE and queue not in self.receivers:
+            self.receivers[queue] = Receiver(queue, Throttle(), self._chance)
+            self.receivers[queue].resize(self.slot_count)
         return self.receivers.get(queue) or self.receivers[DEFAULT_QUEUE]
 
     def add(
@@ -168,7 +171,7 @@ class Dispatcher:
             batch.parent.running -= 1
 
     def stats(self) -> Stats:
-        receivers = self.receivers.values()
+        receivers = [each for name, each in self.receivers.items() if name != SCAN_QUEUE]
         return Stats(
             buffered_requests=sum(receiver.buffered for receiver in receivers)
             + len(self._deferred),

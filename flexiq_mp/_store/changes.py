@@ -6,6 +6,7 @@ import json
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from itertools import zip_longest
 
 from flexiq_mp._model import records
 from flexiq_mp._model.payloads import Block, Payload
@@ -56,7 +57,7 @@ def apply(tx: Transaction, run: int, changes: Iterable[Change]) -> None:
 
 def add_chunk(tx: Transaction, run: int, node: int, chunk: records.ItemChunk) -> None:
     """Store a chunk of items, with the definitions and fingerprints that came with it."""
-    add_blocks(tx, run, node, Role.ITEMS, chunk.blocks, line=chunk.first_line)
+    add_blocks(tx, run, node, Role.ITEMS, chunk.blocks, lines=chunk.lines)
     save_code(tx, run, "definition", chunk.definitions)
     if chunk.reuse:
         _add_reused(tx, node, chunk.reuse)
@@ -80,7 +81,7 @@ def add_blocks(
     role: Role,
     blocks: Sequence[Block],
     timing: BatchTiming | None = None,
-    line: int | None = None,
+    lines: Sequence[int] = (),
 ) -> None:
     """Store blocks of items, results or parts. A payload that several share is stored once."""
     payloads = {id(block.payload): block.payload for block in blocks}
@@ -89,12 +90,12 @@ def add_blocks(
         if payload.files:
             file_notes.save(tx, node, keys[identity], payload.files)
     rows = []
-    for start, stop, origin, payload in blocks:
+    for (start, stop, origin, payload), line in zip_longest(blocks, lines):
         key = keys[id(payload)]
         if payload.is_total:
             totals.note_result(tx, node, key, (start, stop))
         rows.append((node, int(role), start, stop, origin, key, line, *(timing or _NO_TIMING)))
-        line = timing = None  # Both belong to the whole, and the first row carries them.
+        timing = None  # It belongs to the whole, and the first row carries it.
     tx.connection.executemany("INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
 
 

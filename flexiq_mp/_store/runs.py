@@ -85,8 +85,8 @@ def add_items(tx: Transaction, run: int, feeds: Sequence[ItemChunk]) -> None:
         changes.recount(tx, node)
 
 
-def replace_items(tx: Transaction, run: int, chunk: ItemChunk) -> None:
-    """Put other items, with no outcomes, in the place of whole blocks."""
+def replace_items(tx: Transaction, run: int, chunk: ItemChunk, are_equal: bool) -> None:
+    """Put items in the place of whole blocks. Only those that `are_equal` keep their outcomes."""
     node = _only_node(tx, run)
     span = chunk.blocks[0].start, chunk.blocks[-1].stop
     tx.run(
@@ -96,6 +96,8 @@ def replace_items(tx: Transaction, run: int, chunk: ItemChunk) -> None:
         *span,
     )
     changes.add_chunk(tx, run, node, chunk)
+    if are_equal:
+        return
     changes.forget_outcomes(tx, node, [span])
     stale = blocks.spans(tx, node, Role.STALE)
     kept.replace(tx, node, Role.STALE, kept.without(stale, IndexSet([span])))

@@ -126,6 +126,12 @@ class MessageHandler:
         if not self._page.is_revoked(batch.seq):
             self._page.words[progress_page.PHASE] = progress_page.LOADING
             try:
+                if spec.kind == "scan":  # To enter its run would undo what tasks have set up.
+                    if spec.key not in run.tasks:
+                        run.tasks[spec.key] = LoadedTask(
+                            spec, Serializer.worker(run.definitions.get)
+                        )
+                    return run.tasks[spec.key]
                 files = None if spec.key in run.tasks else file_tracker_for(spec)
                 with files.tracking() if files else nullcontext():
                     if run.spec.initializer and not self._initialized:

@@ -124,7 +124,7 @@ class LoadedTask:
         Unpickling may import the user's modules, so this follows each load.
         """
         may_reseed = _worker.is_this_process and not (self.streams.is_inline or self._seed_globals)
-        if may_reseed and global_streams.take_is_needed():
+        if may_reseed and self.spec.kind != "scan" and global_streams.take_is_needed():
             salt = self._salt()
             # One worker may go on from the initializer's seed, as the loop does.
             if not (salt and salt[0] == 0 == self._start and not self._is_in_workflow):

@@ -16,7 +16,7 @@ from flexiq_mp._display.text import escape_controls, pluralize, print_notice, sh
 DONE, FAILED, BAD_USAGE = 0, 1, 2
 
 _MISTAKES = (
-    errors.CsvError,
+    errors.RowsError,
     errors.OptionError,
     errors.RunMismatchError,
     errors.SerializationError,
@@ -63,7 +63,7 @@ def headline(run_id: str, state: str, error: str | None) -> str:
     return f"run {run_id!r} {state}" + (f": {shortened(error, 400)}" if error else "")
 
 
-def row_counts(reports: Sequence[fq.CsvReport], rejects: str | None = None) -> str:
+def row_counts(reports: Sequence[fq.RowsReport], rejects: str | None = None) -> str:
     """The sum of the reports, in words."""
 
     def total(kind: str) -> int:

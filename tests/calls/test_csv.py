@@ -196,7 +196,7 @@ def test_a_changed_input_is_detected_and_unchanged_rows_can_be_kept():
     with pytest.raises(fq.RunMismatchError, match="trim"):
         call(trim=False)
     Path("in.csv").write_text(TABLE.replace("two\n", "three\nmore\n") + "4,new\n")
-    with pytest.raises(fq.RunMismatchError, match="the input file changed"):
+    with pytest.raises(fq.RunMismatchError, match=r"row 1 of in\.csv changed"):
         call(on_change="error")
     os.remove("ran")
     assert call().rows_written == 3

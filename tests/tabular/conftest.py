@@ -1,10 +1,11 @@
-import itertools
+from contextlib import closing
 
 import pytest
 
-from flexiq_mp._formats.csv.adapter import RowTask
+import flexiq_mp as fq
 from flexiq_mp._formats.csv.reading import CsvReader
-from flexiq_mp._formats.csv.writing import CsvWriter
+from flexiq_mp._formats.files import text_reader
+from flexiq_mp._formats.files.contracts import scan_here
 
 
 @pytest.fixture
@@ -19,41 +20,52 @@ def save(tmp_path):
 
 @pytest.fixture
 def read(save):
-    """The rows of a file with the given content."""
-
-    def read(content, name="in.csv", **options):
-        with CsvReader(save(content, name), **options) as reader:
-            records = [record for chunk in reader for record in chunk.records]
-            task = RowTask(lambda row: row, reader.layout).call_for(records)
-            return list(itertools.chain.from_iterable(map(task, records)))
-
-    return read
+    """The rows of a CSV file with the given content."""
+    return lambda content, name="in.csv", **options: list(
+        fq.rows(save(content, name), format="csv", **options)
+    )
 
 
 @pytest.fixture
 def convert(save, tmp_path):
-    """Runs reader, task and writer in turn, collecting failures. Gives the writer."""
+    """Runs a job on a CSV file with the given content, collecting failures. Gives the report."""
 
     def convert(fn, content, target="out.csv", **options):
         target = target if target == "-" else tmp_path / target
-        with (
-            CsvReader(save(content)) as reader,
-            CsvWriter(target, reader, collect=True, **options) as writer,
-        ):
-            for chunk in reader:
-                task = RowTask(fn, reader.layout, writer.style).call_for(chunk.records)
-                outputs, failures = {}, {}
-                for position, record in enumerate(chunk.records):
-                    try:
-                        outputs[position] = task(record)
-                    except Exception as error:
-                        failures[position] = error
-                for at, error in writer.write(list(outputs.values())):
-                    failures[list(outputs)[at]] = error
-                for position, error in sorted(failures.items()):
-                    reason = f"{type(error).__name__}: {error}".removesuffix(": ")
-                    writer.reject(chunk.records[position], chunk.line_of(position), reason)
-            writer.commit()
-        return writer
+        return fq.map_csv(fn, save(content), target, on_error="collect", workers=0, **options)
 
     return convert
+
+
+@pytest.fixture
+def cut_at(monkeypatch):
+    """Makes readers cut text after so many characters, or with `by_ranges` so many bytes."""
+
+    def cut_at(size, by_ranges=False):
+        monkeypatch.setattr(text_reader, "CHUNK_SIZE", size)
+        monkeypatch.setattr(text_reader, "RANGE_SIZE", size)
+        monkeypatch.setattr(text_reader, "MIN_RANGES", 0 if by_ranges else 1 << 40)
+        monkeypatch.setattr("flexiq_mp._formats.csv.reading.SAMPLE_LINES", 1)
+
+    return cut_at
+
+
+@pytest.fixture
+def records_of():
+    """Reads a CSV file. Gives its reader, each record with its line, and the error at the end."""
+
+    def records_of(path, keeps_blanks=True, **options):
+        def scan_ahead(scans):  # As workers do, before the earlier parts are known.
+            return scan_here(list(scans))
+
+        found, failure = [], None
+        with closing(CsvReader(str(path), **options)) as reader:
+            reader.layout["keeps_blanks"] = keeps_blanks
+            try:
+                for rows, line in reader.pieces(scan_ahead):
+                    found += zip([line + n for n in rows.offsets()], rows.records, strict=True)
+            except fq.CsvError as error:
+                failure = str(error)
+        return reader, found, failure
+
+    return records_of

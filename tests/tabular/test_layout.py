@@ -2,18 +2,16 @@
 
 import pytest
 
-from flexiq_mp._formats.csv import reading
 from flexiq_mp.errors import CsvError
 
 ANN = [{"name": "Ann", "city": "Oslo"}]
 
 
 @pytest.fixture
-def notices(save):
+def notices(save, records_of):
     def notices(text):
-        with reading.CsvReader(save(text)) as reader:
-            list(reader)
-            return [notice.removeprefix(f"{reader.name}: ") for notice in reader.notices]
+        reader, _, _ = records_of(save(text), keeps_blanks=False)
+        return [notice.removeprefix(f"{reader.name}: ") for notice in reader.notices]
 
     return notices
 
@@ -106,7 +104,7 @@ def test_comments_and_the_options(read):
 )
 @pytest.mark.parametrize("cut_size", [3, 10_000])
 def test_one_line_points_to_what_may_not_be_data(notices, monkeypatch, text, start, cut_size):
-    monkeypatch.setattr(reading, "CHUNK_SIZE", cut_size)
+    monkeypatch.setattr("flexiq_mp._formats.files.text_reader.CHUNK_SIZE", cut_size)
     (notice,) = notices(text)
     assert notice.startswith(start)
 

@@ -1,19 +1,16 @@
 import csv
 import io
 import sys
-from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from flexiq_mp._formats.csv import reading
 from flexiq_mp._formats.csv.adapter import RowTask
 from flexiq_mp._formats.csv.cutting import RecordCutter
 from flexiq_mp._formats.csv.formatting import format_line, join_cells
-from flexiq_mp._formats.csv.rows import Layout, cell_splitter
+from flexiq_mp._formats.csv.rows import CsvRows, Layout, cell_splitter
 from flexiq_mp._formats.csv.syntax import Syntax
-from flexiq_mp.errors import CsvError
 
 quick = settings(
     derandomize=True,
@@ -26,33 +23,32 @@ pieces = st.sampled_from(['"', '"', '""', ",", ",", ',"', " ", "\t", "\n", "\r",
 texts = st.lists(pieces, max_size=30).map("".join)
 
 
-def numbered_cells(path, cut_size, trim):
-    """Each record's line and cells, and the error that ended them."""
-    found = []
-    with (
-        mock.patch.multiple(reading, CHUNK_SIZE=cut_size, SAMPLE_LINES=1),
-        reading.CsvReader(path, delimiter=",", header=["a"], trim=trim) as reader,
-    ):
+@pytest.fixture
+def numbered_cells(cut_at, records_of):
+    def numbered_cells(path, cut_size, trim, by_ranges=False):
+        """Each record's line and cells, and the error that ended them."""
+        cut_at(cut_size, by_ranges)
+        reader, found, error = records_of(path, delimiter=",", header=["a"], trim=trim)
         split = cell_splitter(reader.layout)
-        try:
-            for chunk in reader:
-                for position, record in enumerate(chunk.records):
-                    found.append((chunk.line_of(position), split(record)))
-        except CsvError as error:
-            return found, str(error)
-    return found, None
+        return [(line, split(record)) for line, record in found], error
+
+    return numbered_cells
 
 
 @quick
-@given(texts, st.integers(1, 12), st.booleans())
-def test_any_cut_size_gives_the_rows_of_one_piece(save, text, cut_size, trim):
+@given(texts, st.integers(1, 12), st.booleans(), st.booleans())
+def test_any_cut_size_gives_the_rows_of_one_piece(
+    save, numbered_cells, text, size, trim, by_ranges
+):
     path = save(text)
-    assert numbered_cells(path, cut_size, trim) == numbered_cells(path, 10_000, trim)
+    assert numbered_cells(path, size, trim, by_ranges) == numbered_cells(path, 10_000, trim)
 
 
 @quick
 @given(st.lists(st.lists(texts, min_size=1, max_size=3), max_size=4), st.integers(1, 12))
-def test_untrimmed_cells_and_lines_are_those_of_the_csv_module(save, rows, cut_size):
+def test_untrimmed_cells_and_lines_are_those_of_the_csv_module(
+    save, numbered_cells, rows, cut_size
+):
     text = "".join(map(written_by_csv, rows))
     reader = csv.reader(io.StringIO(text, newline=""))
     expected, line = [], 1
@@ -64,24 +60,24 @@ def test_untrimmed_cells_and_lines_are_those_of_the_csv_module(save, rows, cut_s
 
 @quick
 @given(st.lists(st.tuples(texts, st.sampled_from(["", " ", "\t "])), min_size=2, max_size=4))
-def test_trimming_leaves_quoted_cells_exact(save, cells):
+def test_trimming_leaves_quoted_cells_exact(save, numbered_cells, cells):
     record = ",".join(pad + '"' + text.replace('"', '""') + '"' + pad for text, pad in cells)
     assert numbered_cells(save(record), 7, trim=True) == ([(1, [text for text, _ in cells])], None)
 
 
 @quick
 @given(texts, st.booleans(), st.sampled_from([{}, {"more": "x,y"}]))
-def test_a_row_passed_through_is_written_as_the_csv_module_would(save, text, trim, added):
-    with reading.CsvReader(save(text + '\n"\n'), delimiter=",", header=["a"], trim=trim) as reader:
-        try:
-            record = next(iter(reader)).records[0]
-        except CsvError:
-            return
-    cells = cell_splitter(reader.layout)(record)
-    layout = Layout(delimiter=",", trim=trim, columns=[f"c{n}" for n in range(len(cells))])
-    style = {"delimiter": ",", "columns": None, "escape_formulas": True}
-    _, line = RowTask(lambda row: row | added, layout, style).call_for([record])(record)
-    assert line.decode() == (written_by_csv([*cells, *added.values()]) if any(cells) else "")
+def test_a_row_passed_through_is_written_as_the_csv_module_would(
+    save, records_of, text, trim, added
+):
+    path = save(text + '\n"\n')
+    reader, found, _ = records_of(path, keeps_blanks=False, delimiter=",", header=["a"], trim=trim)
+    for _, record in found[:1]:
+        cells = cell_splitter(reader.layout)(record)
+        layout = Layout(delimiter=",", trim=trim, columns=[f"c{n}" for n in range(len(cells))])
+        style = {"delimiter": ",", "columns": None, "escape_formulas": True}
+        (row,), call = RowTask(lambda row: row | added, style).prepare(CsvRows(layout, [record]))
+        assert call(row)[1].decode() == written_by_csv([*cells, *added.values()])
 
 
 @quick

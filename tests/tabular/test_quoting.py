@@ -6,13 +6,11 @@ import random
 import re
 import sys
 import threading
-from unittest import mock
 
 import pytest
 
-from flexiq_mp._formats.csv import reading
-from flexiq_mp._formats.csv.adapter import RowTask
-from flexiq_mp.errors import CsvError
+from flexiq_mp._formats.csv.syntax import Syntax
+from flexiq_mp._formats.files import text_reader
 
 EXAMPLES = 120
 LINE_END = re.compile(r"\r\n?|\n")
@@ -67,22 +65,16 @@ def reference(text, delimiter, trim):
     return records, stray
 
 
-def parsed(path, delimiter, trim, cut_size):
-    with (
-        mock.patch.multiple(reading, CHUNK_SIZE=cut_size, SAMPLE_LINES=1),
-        reading.CsvReader(path, delimiter=delimiter, header=["a"], trim=trim) as reader,
-    ):
-        syntax, found = RowTask(dict, reader.layout)._syntax, []
-        try:
-            for chunk in reader:
-                all_cells, _ = syntax.split_all(chunk.records)
-                found += [(chunk.line_of(at), cells) for at, cells in enumerate(all_cells)]
-        except CsvError as error:
-            assert "cut off" in str(error)
-            return None
-        strays = re.findall(r"line (\d+) has a cell that starts", " ".join(reader.notices))
-        assert len(strays) < 2
-        return found, int(strays[0]) if strays else None
+def parsed(reader, records, error):
+    if error:
+        assert "cut off" in error
+        return None
+    syntax = Syntax(reader.layout["delimiter"], reader.layout["trim"])
+    all_cells, _ = syntax.split_all([record for _, record in records])
+    found = [(line, cells) for (line, _), cells in zip(records, all_cells, strict=True)]
+    strays = re.findall(r"line (\d+) has a cell that starts", " ".join(reader.notices))
+    assert len(strays) < 2
+    return found, int(strays[0]) if strays else None
 
 
 def through_pipe(data, read, monkeypatch, piece_size):
@@ -103,8 +95,10 @@ def through_pipe(data, read, monkeypatch, piece_size):
 
 
 @pytest.mark.parametrize("delimiter", ["\t", ","])
-@pytest.mark.parametrize("way", ["file", "gzip", "pipe"])
-def test_any_cut_gives_the_reference_parsers_cells(save, monkeypatch, delimiter, way):
+@pytest.mark.parametrize("way", ["file", "ranges", "gzip", "pipe"])
+def test_any_cut_gives_the_reference_parsers_cells(
+    save, cut_at, records_of, monkeypatch, delimiter, way
+):
     dice = random.Random(delimiter + way)
     mark = delimiter
     pieces = ['"', '""', mark, mark, mark + '"', '"' + mark, '"\n', f'{mark}"q"{mark}']
@@ -114,8 +108,10 @@ def test_any_cut_gives_the_reference_parsers_cells(save, monkeypatch, delimiter,
         text += "".join(dice.choices(pieces, k=dice.randint(1, 25)))
         trim, size = dice.random() < 0.6, dice.choice([1, 2, 3, 5, 8, 13, 1000])
 
-        def read(path, trim=trim, size=size):
-            return parsed(path, delimiter, trim, size)
+        cut_at(size, by_ranges=way == "ranges")
+
+        def read(path, trim=trim):
+            return parsed(*records_of(path, delimiter=delimiter, header=["a"], trim=trim))
 
         if way == "pipe":
             found = through_pipe(text.encode(), read, monkeypatch, dice.randint(1, 40))
@@ -142,7 +138,7 @@ def test_the_first_quote_decides_however_late(read, late, texts):
 
 @pytest.mark.parametrize("mark", ["\t", ","])
 def test_a_stray_quote_is_text_also_if_the_rest_exceeds_a_record(read, monkeypatch, mark):
-    monkeypatch.setattr(reading, "MAX_RECORD_SIZE", 250_000)
+    monkeypatch.setattr(text_reader, "MAX_RECORD_SIZE", 250_000)
     rows = read(f'a{mark}b\n1{mark}"x\n' + f"2{mark}{'y' * 100}\n" * 9_000)
     assert (len(rows), rows[0]["b"]) == (9_001, '"x')
 

@@ -3,12 +3,14 @@ import json
 import os
 import pickle
 import sys
+from contextlib import closing
 
 import pytest
 
-from flexiq_mp._formats.csv import reading
 from flexiq_mp._formats.csv.reading import CsvReader
-from flexiq_mp._formats.csv.rows import row_reader
+from flexiq_mp._formats.csv.rows import CsvRows
+from flexiq_mp._formats.files import text_reader
+from flexiq_mp._formats.files.contracts import scan_here
 from flexiq_mp.errors import CsvError, OptionError
 
 PEOPLE = [{"name": "Ann", "age": "07"}, {"name": "Bo", "age": "31"}]
@@ -69,10 +71,10 @@ def test_rows(read, text, rows):
 
 def test_a_preamble_is_skipped_with_a_notice(save):
     text = "Account,Main\nBalance,6.66\n\nHistory\ndate,what,sum\n1/2/2024,tea,3\n"
-    with CsvReader(save(text)) as reader:
+    with closing(CsvReader(str(save(text)))) as reader:
         assert json.loads(json.dumps(reader.layout))["columns"] == ["date", "what", "sum"]
         assert reader.notices == [f"{reader.name}: skipped 3 title lines; the header is line 5."]
-        assert [chunk.first_line for chunk in reader] == [6]
+        assert [piece.line for piece in reader.pieces(scan_here)] == [6]
         assert reader.fraction_read() == 1
 
 
@@ -119,12 +121,12 @@ def test_bad_content_is_explained(read, content, message):
 
 def test_bad_files_are_explained(read, tmp_path, monkeypatch):
     with pytest.raises(CsvError, match=r"none\.csv: No such file"):
-        CsvReader(tmp_path / "none.csv")
+        CsvReader("none.csv")
     with pytest.raises(CsvError, match="is a folder"):
-        CsvReader(tmp_path)
+        CsvReader(str(tmp_path))
     with pytest.raises(CsvError, match=r"Cannot read .*cut\.gz"):
         read(gzip.compress(b"a,b\n1,2\n")[:-9], "cut.gz")
-    monkeypatch.setattr(reading, "MAX_RECORD_SIZE", 300_000)
+    monkeypatch.setattr(text_reader, "MAX_RECORD_SIZE", 300_000)
     with pytest.raises(CsvError, match="line 2: the record is longer than"):
         read('a,b\n1,"' + "x\n" * 1_000_000)
 
@@ -154,8 +156,8 @@ def test_a_slow_pipe_holds_nothing_back(monkeypatch):
     with open(read_end) as stdin, open(write_end, "wb", buffering=0) as pipe:
         monkeypatch.setattr(sys, "stdin", stdin)
         pipe.write(b"a,b\n1,2\n")
-        with CsvReader("-") as reader:
-            records = (record for chunk in reader for record in chunk.records)
+        with closing(CsvReader("-")) as reader:
+            records = (record for rows, _ in reader.pieces(scan_here) for record in rows.records)
             assert next(records) == "1,2"
             pipe.write(b'3,4\n"5\n",6\n7,')
             assert [next(records), next(records)] == ["3,4", '"5\n",6']
@@ -175,5 +177,5 @@ def test_a_row_is_a_dict_that_forgives_letter_case(read):
 
 
 def test_any_record_has_a_row_to_show():
-    row_of = row_reader({"delimiter": ",", "trim": True, "columns": ["a", "b"]})
-    assert [row_of("1"), row_of("1,2,3")] == [{"a": "1", "b": ""}, {"a": "1", "b": "2"}]
+    rows = CsvRows({"delimiter": ",", "trim": True, "columns": ["a", "b"]}, ["1", "1,2,3"])
+    assert list(rows) == [{"a": "1", "b": ""}, {"a": "1", "b": "2"}]

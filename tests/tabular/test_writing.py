@@ -6,22 +6,34 @@ import json
 import lzma
 import os
 import random
+from contextlib import closing
 
 import pytest
 from support import IS_WINDOWS, KILLED, posix_only, run_script
 
+import flexiq_mp as fq
+from flexiq_mp import CsvReport
 from flexiq_mp._formats.csv.adapter import RowTask
 from flexiq_mp._formats.csv.formatting import format_line
 from flexiq_mp._formats.csv.formulas import is_formula
 from flexiq_mp._formats.csv.outputs import RowMeta, decode_meta, encode_meta, encode_options
-from flexiq_mp._formats.csv.reading import CsvReader
-from flexiq_mp._formats.csv.writing import CsvReport, CsvWriter
+from flexiq_mp._formats.csv.rows import CsvRows
+from flexiq_mp._formats.csv.writing import CsvWriter
+from flexiq_mp._formats.files.output import Target
 from flexiq_mp.errors import CsvError, OptionError
 
 
 def rows_in(path):
     with open(path, newline="", encoding="utf-8") as file:
         return list(csv.reader(file))
+
+
+def outputs(records, delimiter=","):
+    """What a worker makes of these records of two cells, if the function changes nothing."""
+    layout = {"delimiter": delimiter, "trim": True, "columns": ["a", "b"]}
+    task = RowTask(dict, encode_options(delimiter, None, True))
+    arguments, call = task.prepare(CsvRows(layout, records))
+    return list(map(call, arguments))
 
 
 def returning(*results):
@@ -31,8 +43,8 @@ def returning(*results):
 
 
 def test_counts(convert, tmp_path):
-    writer = convert(lambda row: row | {"c": 1 / int(row["a"])}, "a,b\n1,x\n\n0,y\n2\n")
-    assert writer.report == CsvReport(3, 2, 1, 1, 1)
+    report = convert(lambda row: row | {"c": 1 / int(row["a"])}, "a,b\n1,x\n\n0,y\n2\n")
+    assert report == CsvReport(3, 2, 1, 1, 1)
     assert (tmp_path / "out.csv").read_text() == "a,b,c\n1,x,1.0\n2,,0.5\n"
     assert repr(CsvReport(3, 0)) == "CsvReport(rows_read=3, rows_written=0)"
 
@@ -47,7 +59,7 @@ def test_results_are_fitted_to_the_first_keys(convert, tmp_path):
         {"b": ""},
         [{"b": 2}, {"b": 3}],
     ]
-    assert convert(*returning(*results)).report == CsvReport(7, 6, 1)
+    assert convert(*returning(*results)) == CsvReport(7, 6, 1)
     assert rows_in(tmp_path / "out.csv") == [
         ["a", "b"], ["1", ""], ["", ""], ["", 'x,"\n'], ["", ""], ["", "2"], ["", "3"],
     ]  # fmt: skip
@@ -57,9 +69,9 @@ def test_results_are_fitted_to_the_first_keys(convert, tmp_path):
 
 
 def test_given_columns_and_tabs(convert, tmp_path):
-    writer = convert(*returning({"a": "x,y"}, {"z": 1}), "out.tsv", columns=["b", "a"])
+    report = convert(*returning({"a": "x,y"}, {"z": 1}), "out.tsv", columns=["b", "a"])
     assert (tmp_path / "out.tsv").read_text() == "b\ta\n\tx,y\n"
-    assert writer.report.rows_rejected == 1
+    assert report.rows_rejected == 1
 
 
 @pytest.mark.parametrize(
@@ -143,12 +155,10 @@ def test_numbers_phones_and_handles_are_not(text):
 def test_no_shortcut_lets_a_formula_through(mark):
     dice = random.Random(mark)
     pieces = [*'--++@*& \t\n\0,;"%/.', "\uff0b", "1", "1", "A1", "A1", "x"]
-    layout = {"delimiter": mark, "trim": True, "columns": ["a", "b"]}
-    task = RowTask(dict, layout, {"delimiter": mark, "columns": None, "escape_formulas": True})
     for _ in range(1_000):
         cells = ["".join(dice.choices(pieces, k=dice.randint(1, 4))) for _ in range(2)]
         record = format_line(cells, mark, escape=False)[0][:-1]
-        written = task.call_for([record])(record)[1].decode()
+        written = outputs([record], mark)[0][1].decode()
         expected = ["'" + cell if is_formula(cell) else cell for cell in cells]
         assert next(csv.reader([written], delimiter=mark)) == expected
 
@@ -175,10 +185,11 @@ def test_output_reads_back_as_it_was_written(convert, read, tmp_path, name):
 def test_outputs_of_the_first_release_are_written_by_todays_rules(save, tmp_path):
     old = json.dumps([["a", "b"], 1, 2, 0, 0, 1]), b' x ,+A1\n\'=1,"y,""\n"\n'
     nothing = json.dumps([[], 0, 0, 1, 0, 0]), b""
-    with CsvReader(save("a,b\n")) as reader, CsvWriter(tmp_path / "out.csv", reader) as writer:
-        new = RowTask(dict, reader.layout, writer.style).call_for(["1,2"])("1,2")
-        writer.write([old, nothing, new])
-        assert (writer.commit(), writer.cells_escaped) == (CsvReport(2, 3, 0, 1), 2)
+    with closing(Target("out.csv")) as target:
+        writer = CsvWriter(target, encode_options(",", None, True))
+        writer.write([old, nothing, *outputs(["1,2"])])
+        target.commit()
+    assert (writer.rows_written, writer.cells_escaped) == (3, 2)
     assert (tmp_path / "out.csv").read_text() == 'a,b\n" x ",\'+A1\n\'=1,"y,""\n"\n1,2\n'
 
 
@@ -195,10 +206,10 @@ def test_other_compressions_both_ways(convert, read, tmp_path, suffix, library):
         read(data, "plain.csv")
 
 
-@pytest.mark.parametrize("name", ["b.parquet", "b.JSON", "b.jsonl.gz", "b.csv.zst", "b.csv.gz.gz"])
+@pytest.mark.parametrize("name", ["b.xlsx", "b.JSON", "b.json.gz", "b.csv.zst", "b.csv.gz.gz"])
 def test_another_formats_name_is_refused(convert, tmp_path, name):
     for options in ({"target": name}, {"rejects": tmp_path / name}):
-        with pytest.raises(CsvError, match="would be CSV text, not"):
+        with pytest.raises(CsvError, match="would be CSV, not"):
             convert(dict, "a,b\n1,2\n", **options)
     assert os.listdir(tmp_path) == ["in.csv"]
 
@@ -206,17 +217,17 @@ def test_another_formats_name_is_refused(convert, tmp_path, name):
 def test_each_target_has_rejects_of_its_own(convert, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     targets = ["out.csv", "out.tsv", "out", "out.csv.gz", "out.tsv.csv", "out.txt", "-", "-"]
-    paths = [convert(int, f"a,b\n{n},x\n", name).rejects_path for n, name in enumerate(targets)]
+    paths = [convert(int, f"a,b\n{n},x\n", name).rejects for n, name in enumerate(targets)]
     assert [os.path.basename(path) for path in paths[:2]] == ["out.rejects.csv", "out.rejects.tsv"]
     for name in ("out.dat", "out.tsv.gz", "-"):
         convert(dict, "a,b\n1,2\n", name)
     for n, path in enumerate(paths):
-        with CsvReader(path) as reader:
-            assert next(iter(reader)).records[0].startswith(str(n))
+        assert [row["a"] for row in fq.rows(path, format="csv")] == [str(n)]
 
 
-def test_escapes_are_counted_and_optional(convert, tmp_path):
-    assert convert(lambda row: row, "=a,b\n=1,=2\n").cells_escaped == 3
+def test_escapes_are_counted_and_optional(convert, tmp_path, capfd):
+    convert(lambda row: row, "=a,b\n=1,=2\n")
+    assert "before 3 cells" in capfd.readouterr().err
     assert (tmp_path / "out.csv").read_text() == "'=a,b\n'=1,'=2\n"
     convert(lambda row: row, "a,line\n=1,x\n=2,y,z\n=3,x", escape_formulas=False)
     assert (tmp_path / "out.csv").read_text() == "a,line\n=1,x\n=3,x\n"
@@ -224,12 +235,8 @@ def test_escapes_are_counted_and_optional(convert, tmp_path):
     assert (header, row[:3]) == (["a", "line", "line_2", "error"], ["'=2", "y", "3"])
 
 
-def test_outputs_hold_only_builtin_values(save, tmp_path):
-    with CsvReader(save("a,b\n")) as reader, CsvWriter(tmp_path / "out.csv", reader) as writer:
-        task = RowTask(dict, reader.layout, writer.style)
-    records = ["1,2", "", "1", "=1,2"]
-    outputs = list(map(task.call_for(records), records))
-    assert {tuple(map(type, output)) for output in outputs} == {(str, bytes)}
+def test_outputs_hold_only_builtin_values():
+    assert {tuple(map(type, output)) for output in outputs(["1,2", "1", "=1,2"])} == {(str, bytes)}
 
 
 def test_gzip_is_the_same_every_time(convert, tmp_path):
@@ -278,12 +285,11 @@ def test_a_failed_run_changes_nothing(convert, save, tmp_path):
 
 
 def test_a_killed_run_leaves_nothing(save, tmp_path):
-    save("a,b\n")
+    save("a,b\n1,2\n")
     script = """
+import flexiq_mp as fq
 from support import kill
-from flexiq_mp._formats.csv.writing import CsvReader, CsvWriter
-writer = CsvWriter("out.csv", CsvReader("in.csv"), columns=["a" * 100_000], collect=True)
-kill()
+fq.map_csv(lambda row: kill(), "in.csv", "out.csv", columns=["a" * 100_000], workers=0)
 """
     run_script(script, code=KILLED)
     assert sorted(os.listdir(tmp_path)) == ["in.csv", "script.py"]
@@ -294,34 +300,32 @@ def test_bad_targets_are_refused_at_the_start(save, tmp_path):
     (os.link if IS_WINDOWS else os.symlink)(source, tmp_path / "soft.csv")  # for lack of privilege
     (tmp_path / "hard.csv").hardlink_to(source)
     out = tmp_path / "out.csv"
-    with CsvReader(source) as reader:
-        for path, rejects, message in [
-            (source, None, "is the source"),
-            (tmp_path / "soft.csv", None, "is the source"),
-            (tmp_path / "hard.csv", None, "is the source"),
-            (out, source, "is the source"),
-            (out, out, "both"),
-            (tmp_path, None, "names a folder"),
-            (tmp_path / "no" / "out.csv", None, "there is no folder"),
-            (out, tmp_path / "no" / "bad.csv", "there is no folder"),
-        ]:
-            with pytest.raises(CsvError, match=message):
-                CsvWriter(path, reader, rejects=rejects, collect=True)
-        with pytest.raises(OptionError, match=r"^columns "):
-            CsvWriter(out, reader, columns="a")
+    for path, rejects, message in [
+        (source, None, "is the source"),
+        (tmp_path / "soft.csv", None, "is the source"),
+        (tmp_path / "hard.csv", None, "is the source"),
+        (out, source, "is the source"),
+        (out, out, "both"),
+        (tmp_path, None, "names a folder"),
+        (tmp_path / "no" / "out.csv", None, "there is no folder"),
+        (out, tmp_path / "no" / "bad.csv", "there is no folder"),
+    ]:
+        with pytest.raises(CsvError, match=message):
+            fq.map_csv(dict, source, path, rejects=rejects, on_error="collect")
+    with pytest.raises(OptionError, match=r"^columns "):
+        fq.map_csv(dict, source, out, columns="a")
 
 
 def test_rejects_given_as_the_source_are_not_removed(save, tmp_path):
     source = save("a,b\n", "out.rejects.csv")
-    with CsvReader(source) as reader, CsvWriter(tmp_path / "out.csv", reader) as writer:
-        writer.commit()
+    fq.map_csv(dict, source, "out.csv", workers=0)
     assert source.exists()
 
 
 def test_the_stored_forms_of_options_and_metadata_do_not_change():
     options = encode_options(",", None, True)
     assert repr(options) == "{'delimiter': ',', 'columns': None, 'escape_formulas': True}"
-    meta = RowMeta(("a",), read=1, written=2, blank=3, padded=4, escaped=5, rules=6)
-    assert encode_meta(meta) == '[["a"], 1, 2, 3, 4, 5, 6]'
+    meta = RowMeta(("a",), written=2, escaped=5, rules=6)
+    assert encode_meta(meta) == '[["a"], 1, 2, 0, 0, 5, 6]'
     assert decode_meta('[["a"], 1, 2, 3, 4, 5, 6]') == meta
     assert decode_meta('[["a"], 1, 2, 3, 4, 5]') == meta._replace(rules=0)

@@ -1,7 +1,7 @@
-"""This package reads and writes CSV. A record is the unparsed text of one row.
+"""This package reads and writes CSV and TSV.
 
-    CsvReader  == records ==>  RowTask, in workers   == outputs ==>  CsvWriter
-    (reading)                  (adapter)                             (writing)
+    CsvReader, CsvPacker  == CsvRows ==>  RowTask, in workers  == Lines ==>  CsvWriter
+    (reading, packing)       (rows)       (adapter)                          (writing)
 
-Nothing is imported here, so that a worker loads only what `adapter` needs.
+Nothing is imported here, so that a worker loads only what `packing` and `adapter` need.
 """

@@ -1,90 +1,109 @@
-"""Handles a record in a worker: parses it, calls the user's function and formats the result."""
+"""Calls the user's function in a worker, and formats what it returns as lines of CSV."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from flexiq_mp._formats.csv.formatting import has_formula, join_cells
 from flexiq_mp._formats.csv.formulas import may_hold_formula
-from flexiq_mp._formats.csv.outputs import BLANK, Formatter, Output, OutputOptions
-from flexiq_mp._formats.csv.rows import Layout, Row, fit_cells
-from flexiq_mp._formats.csv.syntax import Syntax
+from flexiq_mp._formats.csv.outputs import NO_ROW, Formatter, Output, OutputOptions
+from flexiq_mp._formats.csv.rows import CsvRows, Row, fit_cells, places_of
+from flexiq_mp._formats.csv.syntax import Syntax, is_as_written
+from flexiq_mp._formats.files.lines import Lines
 from flexiq_mp._ipc.messages import Adapter
 
 
-class RowTask(Adapter):
-    """Wraps the user's function for the engine.
-
-    With a `style` a record gives an `Output` for `CsvWriter`. Without, it gives `(value,)`, or `()`
-    for a blank row.
-    """
-
-    def __init__(
-        self, fn: Callable[[Row], Any], layout: Layout, style: OutputOptions | None = None
-    ) -> None:
-        # Results of this type need no snapshot. An `Output` cannot change, and nor can an int.
-        self.safe_type = tuple if style else int
-        super().__init__(fn)
-        self._columns = layout["columns"]
-        self._syntax = Syntax(layout["delimiter"], layout["trim"])
-        self._formatter = Formatter(style) if style else None
-        self._delimiter = style["delimiter"] if style else layout["delimiter"]
-        self._has_one_delimiter = self._delimiter == layout["delimiter"]
+class ValueTask(Adapter):
+    """Gives `(value,)` for each row of `imap_csv`, and `()` for a blank one that is an item."""
 
     def prepare(self, items: Sequence[Any]) -> tuple[Sequence[Any], Callable[[Any], Any]]:
-        return items, self.call_for([record for record in items if record is not None])
+        fn = self.fn
+        if _may_hold_blanks(items):
+            return items, lambda row: (fn(row),) if any(row.values()) else ()
+        return items, lambda row: (fn(row),)
 
-    def call_for(self, records: Sequence[str]) -> Callable[[str], Any]:
-        """Make the function to call once for each of these records, in their order."""
-        all_cells, is_as_written = self._syntax.split_all(records)
-        fn, columns, width, formatter = self.fn, self._columns, len(self._columns), self._formatter
-        delimiter, may_reuse = self._delimiter, is_as_written and self._has_one_delimiter
-        records_have_no_formula = (
-            may_reuse and formatter and not may_hold_formula("\n".join(records))
+
+class RowTask(Adapter):
+    """Gives an `Output` for each row."""
+
+    safe_type = tuple
+
+    def __init__(self, fn: Callable[[Any], Any], style: OutputOptions) -> None:
+        super().__init__(fn)
+        self._formatter = Formatter(style)
+        self._delimiter = style["delimiter"]
+
+    def prepare(self, items: Sequence[Any]) -> tuple[Sequence[Any], Callable[[Any], Any]]:
+        fn, output = self.fn, self._output
+        if _may_hold_blanks(items):
+            return items, lambda row: output(fn(row)) if any(row.values()) else NO_ROW
+        if isinstance(items, CsvRows) and self._may_copy_records(items):
+            return items.records, self._call_on_records(items)
+        return items, lambda row: output(fn(row))
+
+    def pack(self, snapshots: list[Any]) -> Lines | None:
+        return Lines.of_outputs(snapshots, NO_ROW)
+
+    def _output(self, result: Any) -> Output:
+        """Format the usual result, one dict without formulas, and leave others to the formatter."""
+        if isinstance(result, dict):
+            line = join_cells(values := result.values(), self._delimiter)
+            if line and not (may_hold_formula(line) and has_formula(values)):
+                return self._formatter.encoded_meta(tuple(result), 1, 0), (line + "\n").encode()
+        return self._formatter.output(result)
+
+    def _may_copy_records(self, rows: CsvRows) -> bool:
+        layout = rows.layout
+        is_whole = layout["delimiter"] == self._delimiter and "usecols" not in layout
+        return is_whole and is_as_written(rows.records, self._delimiter)
+
+    def _call_on_records(self, rows: CsvRows) -> Callable[[str], Output]:
+        """Make the call for records that are as we would write them.
+
+        A function that adds columns returns the row's own cells first, and the record is then the
+        start of its line. This is one function, because every further call adds 2% to a light row.
+        """
+        fn, output, meta_of, mark = (
+            self.fn,
+            self._output,
+            self._formatter.encoded_meta,
+            self._delimiter,
         )
-        # Filling a copy is faster than growing a dict from pairs.
-        empty_row, places = dict.fromkeys(columns, ""), list(enumerate(columns))
+        places, split = places_of(rows.layout), Syntax(mark, trim=False).cell_splitter()
+        width, empty_row = len(places), dict.fromkeys(rows.layout["columns"], "")
+        records_are_harmless = not may_hold_formula("\n".join(rows.records))
         usual_keys: list[object] = []
         usual_meta = ""
 
-        # One function, because every further call adds 2% to a light row. It formats only the
-        # usual result, a single dict without formulas, and leaves the rest to the formatter.
-        def call(record: str) -> Output | tuple[Any, ...]:
+        def call(record: str) -> Output:
             nonlocal usual_keys, usual_meta
-            cells = next(all_cells)
-            if not cells[0] and not any(cells):
-                return BLANK if formatter else ()
-            has_wrong_width = len(cells) != width
-            padded = has_wrong_width and fit_cells(cells, width)
+            cells = split(record) if '"' in record else record.split(mark)
+            if has_wrong_width := len(cells) != width:
+                fit_cells(cells, width)
             row = Row(empty_row)
             for position, name in places:
                 row[name] = cells[position]
 
             result = fn(row)
 
-            if formatter is None:
-                return (result,)
             if has_wrong_width or not isinstance(result, dict):
-                return formatter.output(result, padded)
+                return output(result)
             values = [*result.values()]
-            # A function that adds columns returns the row's own cells first, and the record
-            # already has those in their written form.
             try:
-                can_reuse_record = may_reuse and values[:width] == cells
+                starts_with_record = values[:width] == cells
             except (TypeError, ValueError):  # An array or pandas.NA cannot say if it is equal.
-                can_reuse_record = False
-            if not can_reuse_record:
-                line = new = join_cells(values, delimiter)
-            elif added := values[width:]:
-                new = join_cells(added, delimiter)
-                line = f"{record}{delimiter}{new}"
-            else:
-                line, new = record, ""
-            if not line or (
-                may_hold_formula(new if records_have_no_formula else line) and has_formula(values)
-            ):
-                return formatter.output(result, padded)
+                starts_with_record = False
+            if not starts_with_record:
+                return output(result)
+            added = join_cells(values[width:], mark)
+            line = f"{record}{mark}{added}\n" if len(values) > width else record + "\n"
+            if may_hold_formula(added if records_are_harmless else line) and has_formula(values):
+                return output(result)
             if [*result] != usual_keys:
-                usual_keys, usual_meta = [*result], formatter.encoded_meta(tuple(result), 1, 0, 0)
-            return usual_meta, (line + "\n").encode()
+                usual_meta, usual_keys = meta_of(tuple(result), 1, 0), [*result]
+            return usual_meta, line.encode()
 
         return call
+
+
+def _may_hold_blanks(items: Sequence[Any]) -> bool:
+    return isinstance(items, CsvRows) and bool(items.layout.get("keeps_blanks"))

@@ -1,4 +1,4 @@
-"""Cuts text into records in the caller, without parsing their cells.
+"""Cuts text into records, without parsing their cells.
 
 A cell that starts with a quote but does not close like a quoted cell is plain text. Such a stray
 quote is settled here, by rewriting its cell with proper quoting. So a record means the same to any
@@ -9,22 +9,17 @@ import re
 
 from flexiq_mp._formats.csv.formatting import quoted
 from flexiq_mp._formats.csv.syntax import QUOTED
-
-_LONE_RETURN = re.compile(r"\r(?!\n)")
-
-
-def count_line_ends(text: str) -> int:
-    if "\r" not in text or not _LONE_RETURN.search(text):
-        return text.count("\n")
-    return text.count("\n") + text.count("\r") - text.count("\r\n")
+from flexiq_mp._formats.files.text_rows import count_line_ends, cut_lines
 
 
 class RecordCutter:
     """Cuts one file's text, piece by piece. The records do not depend on where pieces end."""
 
-    def __init__(self, delimiter: str, trim: bool) -> None:
+    def __init__(self, delimiter: str, trim: bool, quoting: bool = True) -> None:
         self.delimiter = delimiter
-        self.uses_quotes: bool | None = None  # Whether the first quote to start a cell closed it.
+        self.quoting = quoting
+        # Whether the first quote to start a cell closed it.
+        self.uses_quotes: bool | None = None if quoting else False
         self.stray_line: int | None = None  # The line of the first stray quote.
         self.first_quoted = (0, "")  # The line and text of that first cell, if it was closed.
         self._trim = trim
@@ -52,7 +47,7 @@ class RecordCutter:
     @property
     def is_quoting_off(self) -> bool:
         """Whether every quote is text. Many tab-separated files are written without quoting."""
-        return self.delimiter == "\t" and self.uses_quotes is False
+        return not self.quoting or (self.delimiter == "\t" and self.uses_quotes is False)
 
     def cut(self, text: str, line: int = 1, *, is_last: bool = False) -> tuple[list[str], str]:
         """Return the whole records in `text`, without line ends, and the unfinished rest.
@@ -60,15 +55,15 @@ class RecordCutter:
         `text` starts a record, on `line`. With `is_last`, no later text can close a quote.
         """
         if '"' not in text:
-            return _cut_lines(text)
+            return cut_lines(text)
         cells = self._last_cells if is_last else self._cells
         if self.uses_quotes is None:
             first = self._may_start_cell.search(text) and cells.search(text, 0, _lines_end(text))
             if not first:
-                return _cut_lines(text)
+                return cut_lines(text)
             self._decide(first, line + count_line_ends(text[: first.start()]))
         if self.is_quoting_off:
-            return _cut_lines(self._quote_strays(self._unquoted_cells, text, 0, line))
+            return cut_lines(self._quote_strays(self._unquoted_cells, text, 0, line))
         records, rest = self._cut_well_formed(text)
         if not _lines_end(rest):
             return records, rest
@@ -106,13 +101,6 @@ class RecordCutter:
 
         end = _lines_end(text)
         return cells.sub(rewrite, text[start:end]) + text[end:]
-
-
-def _cut_lines(text: str) -> tuple[list[str], str]:
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    records = text.split("\n")
-    return records, records.pop()
 
 
 def _lines_end(text: str) -> int:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
-from flexiq_mp._formats.csv.cutting import RecordCutter, count_line_ends
+from flexiq_mp._formats.csv.cutting import RecordCutter
 from flexiq_mp._formats.csv.syntax import QUOTED, Splitter, Syntax
+from flexiq_mp._formats.files.text_rows import count_line_ends
 from flexiq_mp.errors import CsvError
 
 # Each delimiter, and its uses that are not likely to be a comma in a sentence or in a number.
@@ -54,27 +55,25 @@ class SampleRow(NamedTuple):
 
 
 class DialectCandidate:
-    """The table that the sample makes if it is read with one delimiter.
+    """The table that the sample makes if it is read with one new cutter's delimiter.
 
     `find_header` asks for title lines to be told from the header. `names` is the number of column
     names that the user gave, if any.
     """
 
     def __init__(
-        self, sample: Sample, delimiter: str, *, trim: bool, find_header: bool, names: int = 0
+        self, sample: Sample, cutter: RecordCutter, *, trim: bool, find_header: bool, names: int = 0
     ) -> None:
-        self.delimiter = delimiter
-        self._trim = trim
+        self.delimiter = delimiter = cutter.delimiter
+        self._trim, self._quoting = trim, cutter.quoting
         self._split = Syntax(delimiter, trim).cell_splitter()
-        self._unquoted = re.sub(QUOTED, "", sample.text)
+        self._unquoted = re.sub(QUOTED, "", sample.text) if cutter.quoting else sample.text
         self._names = names
-        cutter = RecordCutter(delimiter, trim)
         rows = _sample_rows(sample, cutter, self._split)
         # The wrong delimiter can make a table, too, by taking the cells' quotes for stray ones.
         outside = re.sub(r'"[^"\r\n]*"', "", sample.text).count(delimiter)
-        self._splits_quoted_cells = bool(cutter.stray_line) and 2 * outside < sample.text.count(
-            delimiter
-        )
+        has_strays = cutter.quoting and bool(cutter.stray_line)
+        self._splits_quoted_cells = has_strays and 2 * outside < sample.text.count(delimiter)
         start = _first_full_row(rows) if find_header and rows else 0
         self.is_clear = not start or _are_titles(rows[:start], rows[start:])
         if not self.is_clear and _could_head(rows[0], rows[start]):
@@ -163,7 +162,7 @@ class DialectCandidate:
 
     def _comments_like_rows(self, comments: Sequence[str]) -> list[SampleRow]:
         """Give the last comment lines, as far back as they have the table's columns."""
-        cutter = RecordCutter(self.delimiter, self._trim)
+        cutter = RecordCutter(self.delimiter, self._trim, self._quoting)
         found: list[SampleRow] = []
         for position in reversed(range(len(comments))):
             if not (line := comments[position].strip("\r\n")).strip():

@@ -47,9 +47,9 @@ def quoting_hints(cutter: RecordCutter, width: int) -> Iterator[str]:
     if cutter.delimiter == "\t" and cell.count("\t") >= width - 1 > 0 and "\n" in cell:
         yield (
             f"line {line} starts a quoted cell that holds tabs and line ends. If those are rows, "
-            "its quotes are stray, and must be removed or doubled inside quotes."
+            "its quotes are stray: give quoting=False (--no-quoting)."
         )
-    if cutter.stray_line:
+    if cutter.stray_line and cutter.quoting:
         result = (
             "quoting is off for this file, and every quote is text"
             if cutter.is_quoting_off

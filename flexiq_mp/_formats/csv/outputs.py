@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from functools import lru_cache
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 from flexiq_mp._formats.csv.formatting import format_line, text_of
 from flexiq_mp._formats.csv.rows import listed
 from flexiq_mp._formats.csv.syntax import QUOTED
+from flexiq_mp._formats.files.contracts import rows_in
 from flexiq_mp.errors import CsvError
 
 # An encoded `RowMeta`, and the lines in UTF-8. Rows with equal metadata share one string, which is
@@ -28,10 +29,7 @@ class RowMeta(NamedTuple):
     """The column names and counts that the writer needs for the lines that one record gave."""
 
     keys: tuple[str, ...] = ()
-    read: int = 1
     written: int = 0
-    blank: int = 0
-    padded: int = 0
     escaped: int = 0
     rules: int = 0  # The version of the rules for quoting and escaping. Release 0.1.0 stored none.
 
@@ -49,26 +47,18 @@ def encode_options(delimiter: str, columns: list[str] | None, escape: bool) -> O
 
 def encode_meta(meta: RowMeta) -> str:
     """Give the stored form of `meta`: a JSON list in this order, which may grow only at its end."""
-    counts = [meta.read, meta.written, meta.blank, meta.padded, meta.escaped]
-    return json.dumps([meta.keys, *counts, meta.rules])
+    # The numbers hold the places of format 1's counts of read, blank and padded rows.
+    return json.dumps([meta.keys, 1, meta.written, 0, 0, meta.escaped, meta.rules])
 
 
-BLANK: Output = (encode_meta(RowMeta(read=0, blank=1, rules=RULES)), b"")
+NO_ROW: Output = (encode_meta(RowMeta(rules=RULES)), b"")
 
 
 @lru_cache(maxsize=1024)
 def decode_meta(text: str) -> RowMeta:
     """Read what `encode_meta` wrote, or release 0.1.0, which left out `rules`."""
-    keys, read, written, blank, padded, escaped, *later = json.loads(text)
-    return RowMeta(
-        keys=tuple(keys),
-        read=read,
-        written=written,
-        blank=blank,
-        padded=padded,
-        escaped=escaped,
-        rules=later[0] if later else 0,
-    )
+    keys, _, written, _, _, escaped, *later = json.loads(text)
+    return RowMeta(tuple(keys), written, escaped, later[0] if later else 0)
 
 
 def reformatted(output: Output, style: OutputOptions) -> Output:
@@ -113,10 +103,8 @@ class Formatter:
         self._escape = style["escape_formulas"]
         self.encoded_meta = lru_cache(maxsize=1024)(self._encode_meta)
 
-    def output(self, result: object, padded: bool) -> Output:
-        if result is None:
-            return self.encoded_meta((), 0, padded, 0), b""
-        rows = _rows_in(result)
+    def output(self, result: object) -> Output:
+        rows = rows_in(result, CsvError)
         empty_row: dict[object, None] = {}
         for row in rows:
             empty_row |= dict.fromkeys(row)
@@ -125,30 +113,13 @@ class Formatter:
             line, count = format_line({**empty_row, **row}.values(), self._delimiter, self._escape)
             lines.append(line)
             escaped += count
-        return self.encoded_meta(tuple(empty_row), len(rows), padded, escaped), "".join(
-            lines
-        ).encode()
+        return self.encoded_meta(tuple(empty_row), len(rows), escaped), "".join(lines).encode()
 
-    def _encode_meta(
-        self, keys: tuple[object, ...], written: int, padded: int, escaped: int
-    ) -> str:
+    def _encode_meta(self, keys: tuple[object, ...], written: int, escaped: int) -> str:
         # A name that UTF-8 cannot hold fails here, as its row, and not later in the writer.
         names = tuple(text_of(key).encode().decode() for key in keys)
         if len(set(names)) < len(names):
             raise CsvError(f"the result's keys give two columns one name: {listed(keys)}")
         if self._columns and (error := unknown_keys_error(names, self._columns)):
             raise error
-        meta = RowMeta(names, written=written, padded=int(padded), escaped=escaped, rules=RULES)
-        return encode_meta(meta)
-
-
-def _rows_in(result: Any) -> list[Mapping[Any, Any]]:
-    is_several = isinstance(result, (list, tuple))
-    rows = result if is_several else [result]
-    for row in rows:
-        if not isinstance(row, (dict, Mapping)):
-            found = type(row).__name__
-            if is_several:
-                found = f"a {type(result).__name__} holding {found}"
-            raise CsvError(f"the function must return a dict, a list of dicts or None, not {found}")
-    return [row for row in rows if row]
+        return encode_meta(RowMeta(names, written, escaped, RULES))

@@ -1,16 +1,12 @@
-"""Reads CSV in the caller: detects the layout, then cuts the text into chunks of records."""
+"""Opens a CSV file, detects its layout, and notes what is doubtful about its rows."""
 
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate, chain, islice
-from operator import add
-from typing import Self
+from itertools import chain
 
-from flexiq_mp._formats.csv import checks, hints
-from flexiq_mp._formats.csv.cutting import RecordCutter, count_line_ends
+from flexiq_mp._formats.csv import hints
+from flexiq_mp._formats.csv.cutting import RecordCutter
 from flexiq_mp._formats.csv.detect import (
     DELIMITER_PATTERNS,
     DialectCandidate,
@@ -20,115 +16,94 @@ from flexiq_mp._formats.csv.detect import (
     extent_of,
     is_comment_line,
 )
-from flexiq_mp._formats.csv.rows import Layout, cell_splitter
-from flexiq_mp._formats.csv.syntax import Syntax
+from flexiq_mp._formats.csv.packing import FENCE, CsvPacker
+from flexiq_mp._formats.csv.rows import CsvRows, Layout, cell_splitter, columns_named
+from flexiq_mp._formats.files import text_reader
+from flexiq_mp._formats.files.contracts import Piece, Scanner
 from flexiq_mp._formats.files.input import InputFile
-from flexiq_mp._model.options import StrPath, checked_path
+from flexiq_mp._formats.files.text_rows import count_line_ends
 from flexiq_mp.errors import CsvError
 
-CHUNK_SIZE = 192 * 1024  # so that its records, and most often their results, make one block
-MAX_RECORD_SIZE = 64 * 1024 * 1024
 MAX_COMMENT_LINES = 100_000
 CLOSING_ROWS = 6  # Notes may follow a row of totals.
-FENCE = "```"  # Markdown's, around a table that was copied from a chat or a page.
 PAUSE_SECONDS = 0.2
 SAMPLE_LINES = 100
 SAMPLE_SIZE = 1024 * 1024
 # A spreadsheet that saves the line again may quote it and pad it with delimiters.
 SEP_LINE = re.compile(r'"?sep=([^"\r\n\w])"?[,;\t| ]*[\r\n]*', re.IGNORECASE)
+JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"[^"]*"\s*:')
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """A chunk is consecutive records, without their line ends. The file's first line is line 1."""
-
-    first_line: int
-    records: list[str]
-
-    def line_of(self, position: int) -> int:
-        """Give the line on which `records[position]` starts."""
-        return self._lines[position]
-
-    @cached_property
-    def _lines(self) -> list[int]:
-        inner = accumulate(map(count_line_ends, self.records), initial=self.first_line)
-        return list(map(add, inner, range(len(self.records))))
-
-
-class CsvReader:
-    """Opens `source` (a path, or `"-"` for standard input) and detects its layout.
-
-    Iterate once for the chunks below the header. `notices` holds lines for the user, and grows
-    as the file is read.
-    """
+class CsvReader(text_reader.TextReader):
+    """Opens `path`, or standard input for `"-"`, and detects its `layout`. See `Reader`."""
 
     def __init__(
         self,
-        source: StrPath,
+        path: str,
         *,
         delimiter: str | None = None,
         encoding: str = "utf-8-sig",
         skip_rows: int | None = None,
         header: bool | Sequence[str] = True,
         trim: bool = True,
+        quoting: bool = True,
+        usecols: Sequence[str] | None = None,
     ) -> None:
-        self._delimiter = checks.checked_delimiter(delimiter)
-        self._skip_rows = checks.checked_skip_rows(skip_rows)
-        self._names = [] if isinstance(header, bool) else checks.checked_names("header", header)
+        super().__init__(InputFile(path, encoding, "CSV", CsvError))
+        self._delimiter = delimiter
+        self._skip_rows = skip_rows
+        self._names = [] if isinstance(header, bool) else list(header)
         self._has_header = header is True
-        self._trim = checks.checked_flag("trim", trim)
-        self._source = InputFile(checked_path("source", source), checks.checked_encoding(encoding))
-        self.name = self._source.name
-        self.status = self._source.status
-        self.notices: list[str] = []
-        self._first_chunk = Chunk(1, [])
+        self._trim, self._quoting = trim, quoting
+        self._first_line, self._first_records = 1, list[str]()  # cut while finding the header
         try:
             self._source.refuse_other_formats()
             self.layout = self._find_layout()
+            if usecols and (columns := self.layout["columns"]):
+                self.layout["usecols"] = columns_named(usecols, columns, self.name)
         except BaseException:
             self.close()
             raise
 
-    def __iter__(self) -> Iterator[Chunk]:
-        closing: deque[tuple[Chunk, int]] = deque(maxlen=CLOSING_ROWS)
-        blank = f' \t"{self.layout["delimiter"]}'
-        for chunk in chain([self._first_chunk], self._chunks):
+    def pieces(self, scanner: Scanner) -> Iterator[Piece]:
+        self._packer.layout = self.layout
+        first = self._packer.pack_records(self._first_records)
+        self.blank, self.padded = first.blank, first.padded
+        head = [Piece(first.rows, self._first_line + first.lines_above)] if first.rows else []
+        closing: deque[Piece] = deque()
+        for piece in chain(head, super().pieces(scanner)):
             self._note_quoting()
-            if records := chunk.records:
-                if self._is_fenced:
-                    records[:] = ["" if text.rstrip() == FENCE else text for text in records]
-                filled = (at for at in reversed(range(len(records))) if records[at].strip(blank))
-                closing += reversed([(chunk, at) for at in islice(filled, CLOSING_ROWS)])
-                yield chunk
+            closing.append(piece)
+            while sum(each.length for each in closing) - closing[0].length >= CLOSING_ROWS:
+                closing.popleft()
+            yield piece
         self._note_total(closing)
-
-    def fraction_read(self) -> float | None:
-        """Say how much of the file has been read, from 0 to 1, or None for a pipe."""
-        return self._source.fraction_read()
-
-    def close(self) -> None:
-        self._source.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def _find_layout(self) -> Layout:
         skipped, line = self._skip_preamble()
         comments, line = self._read_comments(line)
+        self._refuse_json(line)
         lines, is_whole = self._read_sample(comments, line)
         table = choose_dialect(self._candidates(comments, lines, is_whole), self.name)
         above = table.rows[0].lines_above if self._has_header and table.rows else table.comments
         self._report_skipped(table, skipped, skipped + above)
         if self._has_header and (hint := hints.header_hint(table.rows, skipped)):
             self._note(hint)
-        self._is_fenced = any(title.cells[0].startswith(FENCE) for title in table.titles)
-        self._cutter = RecordCutter(table.delimiter, self._trim)
-        self._chunks = self._cut("".join([*comments, *lines][above:]), skipped + above + 1)
-        columns = self._names or self._read_columns(Syntax(table.delimiter, self._trim), table)
+        is_fenced = any(title.cells[0].startswith(FENCE) for title in table.titles)
+        # Until the header is found, every record is kept.
+        layout = Layout(delimiter=table.delimiter, trim=self._trim, columns=[], keeps_blanks=True)
+        self._packer = CsvPacker(self.name, layout, self._new_cutter(table.delimiter), is_fenced)
+        self._start(self._packer, "".join([*comments, *lines][above:]), skipped + above + 1)
+        columns = self._names or self._read_columns(table)
         return Layout(delimiter=table.delimiter, trim=self._trim, columns=columns)
+
+    def _new_cutter(self, delimiter: str) -> RecordCutter:
+        return RecordCutter(delimiter, self._trim, self._quoting)
+
+    def _refuse_json(self, line: str) -> None:
+        """Raise if the header would be a JSON object, or an array of them."""
+        if self._has_header and not self._delimiter and JSON_START.match(line):
+            raise CsvError(f'{self.name} is JSON, not CSV. For JSON Lines, give format="jsonl".')
 
     def _skip_preamble(self) -> tuple[int, str]:
         """Skip the `sep=` line and `skip_rows`. Return the number skipped, and the next line."""
@@ -148,7 +123,7 @@ class CsvReader:
     def _read_comments(self, line: str) -> tuple[list[str], str]:
         """Read the `#` lines at the top, with blank ones around them, and the next line."""
         comments: list[str] = []
-        room = MAX_RECORD_SIZE
+        room = text_reader.MAX_RECORD_SIZE
         while self._skip_rows is None and room > 0 and len(comments) < MAX_COMMENT_LINES:
             is_cut = len(line) >= SAMPLE_SIZE
             if is_cut or not (is_comment_line(line) or line.isspace()):
@@ -191,7 +166,11 @@ class CsvReader:
         find_header = self._has_header and self._skip_rows is None
         return [
             DialectCandidate(
-                sample, mark, trim=self._trim, find_header=find_header, names=len(self._names)
+                sample,
+                self._new_cutter(mark),
+                trim=self._trim,
+                find_header=find_header,
+                names=len(self._names),
             )
             for mark in ([self._delimiter] if self._delimiter else DELIMITER_PATTERNS)
         ]
@@ -223,24 +202,30 @@ class CsvReader:
             self.notices.append(notice)
 
     def _note_quoting(self) -> None:
-        for hint in hints.quoting_hints(self._cutter, len(self.layout["columns"])):
+        for hint in hints.quoting_hints(self._packer.cutter, len(self.layout["columns"])):
             self._note(hint)
 
-    def _note_total(self, closing: Sequence[tuple[Chunk, int]]) -> None:
+    def _note_total(self, closing: Sequence[Piece]) -> None:
         """Add a notice if one of the file's last rows looks like a row of totals."""
         split = cell_splitter(self.layout)
-        for chunk, position in reversed(closing):
-            cells = split(chunk.records[position])
+        last = [
+            (piece, rows, at)
+            for piece in closing
+            if isinstance(rows := piece.unpacked(), CsvRows)
+            for at in range(len(rows))[-CLOSING_ROWS:]
+        ]
+        for piece, rows, at in reversed(last[-CLOSING_ROWS:]):
+            cells = split(rows.records[at])
             if label := hints.total_label(cells):
                 self._note(
-                    f"line {chunk.line_of(position)} starts with {label[:40]!r}, and is read as a "
-                    "row. If it holds totals, return None for it."
+                    f"line {piece.line + rows.offsets()[at]} starts with {label[:40]!r}, and is "
+                    "read as a row. If it holds totals, return None for it."
                 )
             if label or (all(cells) and len(cells) >= len(self.layout["columns"])):
                 return
 
-    def _read_columns(self, syntax: Syntax, table: DialectCandidate) -> list[str]:
-        cells = self._first_cells(syntax)
+    def _read_columns(self, table: DialectCandidate) -> list[str]:
+        cells = self._first_cells()
         if any("\0" in cell for cell in cells):
             raise CsvError(
                 f"{self.name} has NUL bytes in its first row. If it is text, give its encoding "
@@ -249,65 +234,16 @@ class CsvReader:
         width = max(extent_of(cells), table.extent)
         return column_names(cells[:width] if self._has_header else [""] * width)
 
-    def _first_cells(self, syntax: Syntax) -> list[str]:
+    def _first_cells(self) -> list[str]:
         """Read the cells of the first row that is not blank, consuming it if it is the header."""
-        split = syntax.cell_splitter()
-        for chunk in self._chunks:
-            for position, record in enumerate(chunk.records):
-                if extent_of(cells := split(record)):
-                    line = chunk.line_of(position)
-                    if self._has_header:
-                        position, line = position + 1, line + 1 + count_line_ends(record)
-                    self._first_chunk = Chunk(line, chunk.records[position:])
+        split = cell_splitter(self._packer.layout)
+        for rows, line in self._pieces:
+            assert isinstance(rows, CsvRows)
+            for position, record in enumerate(rows.records):
+                is_filled = extent_of(cells := split(record))
+                if self._has_header or not is_filled:
+                    position, line = position + 1, line + 1 + count_line_ends(record)
+                if is_filled:
+                    self._first_line, self._first_records = line, rows.records[position:]
                     return cells
         return []
-
-    def _cut(self, text: str, line: int) -> Iterator[Chunk]:
-        """Yield the chunks of `text`, which starts on `line`, and of the rest of the file."""
-        cutter = self._cutter
-        while True:
-            records, rest = cutter.cut(text, line)
-            if len(rest) > MAX_RECORD_SIZE and self._is_rows_after_stray_quote(rest):
-                rest_line = line + count_line_ends(text) - count_line_ends(rest)
-                rows, rest = cutter.cut(rest, rest_line, is_last=True)
-                records += rows
-            if records:
-                yield Chunk(line, records)
-                line += count_line_ends(text) - count_line_ends(rest)
-            if len(rest) > MAX_RECORD_SIZE:
-                raise CsvError(
-                    f"{self.name}, line {line}: the record is longer than 64 MiB. "
-                    "A closing quote may be missing."
-                )
-            if not (more := self._read_after(rest)):
-                break
-            # A read may end between the two halves of a record's CRLF.
-            text = more.removeprefix("\n") if not rest and text.endswith("\r") else rest + more
-        if rest:
-            yield Chunk(line, self._last_records(rest, line))
-
-    def _is_rows_after_stray_quote(self, rest: str) -> bool:
-        """Whether a quote that has been open for too long is stray, and not a huge cell's."""
-        cutter = self._cutter
-        return not cutter.uses_quotes and rest.count(cutter.delimiter) >= count_line_ends(rest)
-
-    def _read_after(self, rest: str) -> str:
-        # Growing reads keep a long record from being scanned anew for every chunk of it.
-        if len(rest) > CHUNK_SIZE:
-            return self._source.read(min(4 * len(rest), MAX_RECORD_SIZE + 1 - len(rest)))
-        return self._source.read_available(CHUNK_SIZE)
-
-    def _last_records(self, text: str, line: int) -> list[str]:
-        """Cut the text that is left at the end of the file, or raise if it seems cut off."""
-        cutter = self._cutter
-        if text.endswith(("\r", "\n")):
-            return cutter.cut(text, line, is_last=True)[0]
-        records, rest = cutter.cut(text + "\n", line)
-        line += count_line_ends(text) + 1 - count_line_ends(rest)
-        if rest and cutter.uses_quotes:
-            line += count_line_ends(rest[: cutter.open_quote_at(rest)])
-            raise CsvError(
-                f"{self.name}, line {line}: a quote opens a cell and is never closed. The file "
-                "ends in the middle of a line, and seems to be cut off."
-            )
-        return records + cutter.cut(rest, line, is_last=True)[0]

@@ -1,65 +1,54 @@
-"""Writes the rejects, the file of rows that failed."""
+"""Writes failed rows as CSV."""
 
-import os
-from contextlib import suppress
+import pickle
+import tempfile
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from flexiq_mp._formats.csv.detect import column_names
 from flexiq_mp._formats.csv.formatting import format_header, format_line
-from flexiq_mp._formats.csv.rows import Layout, row_reader
-from flexiq_mp._formats.files.output import FileInUseError, Target, is_stream
-from flexiq_mp._formats.files.suffixes import delimiter_for, split_name
-from flexiq_mp._platform import is_in_use, retry_while_in_use
-from flexiq_mp.errors import CsvError
+from flexiq_mp._formats.files.output import Target
+
+_MAX_BYTES_IN_MEMORY = 1 << 20
 
 
-def default_rejects_path(target: str) -> str:
-    """Put `.rejects` before the target's suffixes, so that no two targets share a file."""
-    if is_stream(target):
-        return "stdout.rejects.csv"
-    stem, suffix, compression = split_name(target)
-    return f"{stem}.rejects{suffix}{compression}"
+class CsvRejects:
+    """See `Rejects`. Formulas are always escaped.
 
+    Rows that may differ in their keys wait for `finish`, when all the columns are known.
+    """
 
-def remove_stale(path: str) -> None:
-    """Remove an earlier run's rejects, which would pass for this run's."""
-    if is_stream(path):
-        return
-    try:
-        with suppress(FileNotFoundError):
-            retry_while_in_use(os.unlink, path)
-    except OSError as error:
-        if is_in_use(error):
-            raise FileInUseError(
-                f"Cannot remove the earlier rejects {path}: it is open in another program, such as"
-                " Excel, or protected. This run rejected no row."
-            ) from None
-        raise CsvError(f"Cannot remove the earlier rejects {path}: {error.strerror}.") from None
+    def __init__(self, target: Target, delimiter: str, *, is_uniform: bool) -> None:
+        self._target = target
+        self._delimiter = delimiter
+        self._is_uniform = is_uniform
+        self._columns: dict[str, None] = {}
+        self._waiting = tempfile.SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY)  # noqa: SIM115
 
+    def add(self, row: Mapping[str, Any]) -> None:
+        is_first = not self._columns
+        self._columns |= dict.fromkeys(row)
+        if not self._is_uniform:
+            pickle.dump(row, self._waiting)
+            return
+        if is_first:
+            self._write_header()
+        self._write_row(row.values())
 
-class RejectsWriter:
-    """Writes each failed row's cells, line and error. Formulas in it are always escaped."""
-
-    def __init__(self, path: str, layout: Layout) -> None:
-        self._target = Target(path)
-        self._delimiter = delimiter_for(path)
-        self._row_of = row_reader(layout)
-        self._header = column_names([*layout["columns"], "line", "error"])
-
-    def add(self, record: str, line: int, reason: str) -> None:
-        if self._header:
-            self._write(format_header(self._header, self._delimiter, escape=True)[0])
-            self._header = []
-        values = [*self._row_of(record).values(), line, reason]
-        self._write(format_line(values, self._delimiter, escape=True)[0])
-
-    def commit(self) -> None:
-        self._target.commit()
-
-    def commit_under_free_name(self) -> str:
-        return self._target.commit_under_free_name()
+    def finish(self) -> None:
+        if end := self._waiting.tell():
+            self._write_header()
+            self._waiting.seek(0)
+            while self._waiting.tell() < end:
+                self._write_row(map(pickle.load(self._waiting).get, self._columns))
 
     def close(self) -> None:
-        self._target.close()
+        self._waiting.close()
+
+    def _write_header(self) -> None:
+        self._write(format_header(list(self._columns), self._delimiter, escape=True)[0])
+
+    def _write_row(self, values: Iterable[object]) -> None:
+        self._write(format_line(list(values), self._delimiter, escape=True)[0])
 
     def _write(self, line: str) -> None:
         self._target.write(line.encode(errors="backslashreplace"))

@@ -20,6 +20,10 @@ _ODD_SPACES = (
 Splitter = Callable[[str], list[str]]
 
 
+def is_as_written(records: Sequence[str], delimiter: str) -> bool:
+    return _is_as_written(delimiter + delimiter.join(records) + delimiter, delimiter)
+
+
 def _is_as_written(cells: str, delimiter: str) -> bool:
     """Whether cells, with a delimiter on each side, are exactly as we would write them.
 

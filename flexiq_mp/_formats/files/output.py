@@ -14,7 +14,7 @@ from typing import IO
 from flexiq_mp import _platform
 from flexiq_mp._formats.files.compression import open_compressed
 from flexiq_mp._formats.files.suffixes import compression_of, numbered
-from flexiq_mp.errors import CsvError
+from flexiq_mp.errors import CsvError, RowsError
 
 COMPRESSION_BLOCK_SIZE = 256 * 1024
 WRITE_BACK_SIZE = 4 * 1024 * 1024
@@ -44,12 +44,13 @@ def is_source(path: str, source: os.stat_result) -> bool:
 class Target:
     """Writes bytes to a path, or to standard output for `"-"`. A file appears only on `commit`."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self, path: str, error: type[RowsError] = RowsError) -> None:
+        self.path = path
+        self._error = error
         self._name = "standard output" if path == "-" else path
         # A link stays a link, and a later change of working directory does not move the target.
         self._place = None if is_stream(path) else _platform.long_path(os.path.realpath(path))
-        with self._as_csv_errors():
+        with self._as_write_errors():
             self._file = self._open()
         self._sent = 0  # so far toward the disk, which shortens the sync at the end
         self._compressor = None
@@ -57,8 +58,8 @@ class Target:
         if compression := compression_of(path):
             self._compressor = open_compressed(self._file, compression, "wb")
 
-    def write(self, data: bytes) -> None:
-        with self._as_csv_errors():
+    def write(self, data: bytes | memoryview) -> None:
+        with self._as_write_errors():
             if self._compressor:
                 # Some builds of zlib give other bytes when the same text comes in other pieces.
                 self._uncompressed += data
@@ -74,7 +75,7 @@ class Target:
                 self._sent += unsynced
 
     def commit(self) -> None:
-        with self._as_csv_errors():
+        with self._as_write_errors():
             if self._compressor:
                 self._compressor.write(self._uncompressed)
                 self._compressor.close()
@@ -85,7 +86,7 @@ class Target:
     def commit_under_free_name(self) -> str:
         """Commit without replacing a file, by adding a number to the name. Gives the path."""
         assert self._place
-        with self._as_csv_errors():
+        with self._as_write_errors():
             self._place = place = _reserve_name(self._place)
         self.commit()
         return place
@@ -96,34 +97,34 @@ class Target:
             if self._compressor:
                 self._compressor.close()
         with suppress(OSError):
-            if self._path != "-":
+            if self.path != "-":
                 self._file.close()
 
     def _open(self) -> IO[bytes]:
-        if self._path == "-":
+        if self.path == "-":
             sys.stdout.flush()
             if not hasattr(sys.stdout, "buffer"):
-                raise CsvError("Standard output takes no bytes here. Give a path as the target.")
+                raise self._error("Standard output takes no bytes here. Give a path as the target.")
             return sys.stdout.buffer
         if self._place is None:
-            return open(self._path, "wb")
+            return open(self.path, "wb")
         folder = os.path.dirname(self._place)
-        if os.path.isdir(self._place) or not os.path.basename(self._path):
-            raise CsvError(f"Cannot write {self._name}: it names a folder, not a file.")
+        if os.path.isdir(self._place) or not os.path.basename(self.path):
+            raise self._error(f"Cannot write {self._name}: it names a folder, not a file.")
         if not os.path.isdir(folder):
-            raise CsvError(f"Cannot write {self._name}: there is no folder {folder}.")
+            raise self._error(f"Cannot write {self._name}: there is no folder {folder}.")
         if os.path.exists(self._place) and not os.access(self._place, os.W_OK):
-            raise CsvError(f"Cannot write {self._name}: it is read-only.")
+            raise self._error(f"Cannot write {self._name}: it is read-only.")
         return open(_platform.nameless_file(folder, 0o666), "w+b")
 
     @contextmanager
-    def _as_csv_errors(self) -> Iterator[None]:
+    def _as_write_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             if self._place is None and _platform.is_broken_pipe(error):
                 raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from None
-            raise CsvError(f"Cannot write {self._name}: {error.strerror or error}.") from None
+            raise self._error(f"Cannot write {self._name}: {error.strerror or error}.") from None
 
 
 def _publish(file: IO[bytes], path: str) -> None:

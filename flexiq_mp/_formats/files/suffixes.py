@@ -37,7 +37,3 @@ def other_format_of(path: str) -> str | None:
     """Return the suffix if it names a format that is not CSV, and else None."""
     suffix = split_name(path)[1]
     return suffix if suffix.lower() in (*OTHER_FORMATS, *COMPRESSIONS) else None
-
-
-def delimiter_for(path: str) -> str:
-    return "\t" if split_name(path)[1].lower() == ".tsv" else ","

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from flexiq_mp._display.text import print_notice
-from flexiq_mp._formats.csv.rejects import default_rejects_path
 from flexiq_mp._formats.files.suffixes import numbered, other_format_of, split_name
+from flexiq_mp._formats.rows.paths import default_rejects_path
 from flexiq_mp._model.options import StrPath, checked_path
 from flexiq_mp.errors import OptionError
 from flexiq_mp.stored import public

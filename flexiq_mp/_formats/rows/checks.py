@@ -1,4 +1,4 @@
-"""Checks the CSV options before any work starts. Each check returns the value to use."""
+"""Checks the options of file jobs before any work starts. Each check returns the value to use."""
 
 import io
 from collections import Counter
@@ -23,28 +23,30 @@ def checked_names(option: str, value: object) -> list[str]:
     return names
 
 
-def checked_delimiter(value: object) -> str | None:
-    if value is None:
-        return None
+def checked_header(option: str, value: object) -> bool | list[str]:
+    return value if isinstance(value, bool) else checked_names(option, value)
+
+
+def checked_delimiter(option: str, value: object) -> str:
     if value == r"\t":  # How a tab is typed on a command line.
         return "\t"
     if not isinstance(value, str) or len(value) != 1 or value in '"\r\n' or value.isalnum():
         raise OptionError(
-            "delimiter must be one character other than a letter, digit, quote or line end, "
+            f"{option} must be one character other than a letter, digit, quote or line end, "
             f"not {value!r}."
         )
     return value
 
 
-def checked_encoding(value: str) -> str:
+def checked_encoding(option: str, value: str) -> str:
     try:
         io.TextIOWrapper(io.BytesIO(), encoding=value or "")
     except (LookupError, TypeError, ValueError):
-        raise OptionError(f"encoding must name a text encoding, not {value!r}.") from None
+        raise OptionError(f"{option} must name a text encoding, not {value!r}.") from None
     return value
 
 
-def checked_skip_rows(value: object) -> int | None:
-    if value is None or (type(value) is int and value >= 0):
+def checked_skip_rows(option: str, value: object) -> int:
+    if type(value) is int and value >= 0:
         return value
-    raise OptionError(f"skip_rows must be a whole number, 0 or more, not {value!r}.")
+    raise OptionError(f"{option} must be a whole number, 0 or more, not {value!r}.")

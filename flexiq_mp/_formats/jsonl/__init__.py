@@ -1,0 +1,1 @@
+"""This package reads and writes JSON Lines. A worker loads only `rows`, `packing` and `adapter`."""

@@ -1,0 +1,1 @@
+"""This package makes a file job of any reader and any writer, and holds `Rows`."""

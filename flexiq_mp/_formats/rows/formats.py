@@ -1,0 +1,128 @@
+"""The formats of rows, their suffixes and their options. A format is imported when it is used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from flexiq_mp._formats.files.contracts import RowFormat
+from flexiq_mp._formats.files.suffixes import other_format_of, split_name
+from flexiq_mp._formats.rows import checks
+from flexiq_mp._model.options import check_choice, checked_path
+from flexiq_mp.errors import CsvError, OptionError, RowsError
+
+
+class Format(NamedTuple):
+    """An entry in the table of formats."""
+
+    title: str
+    suffixes: tuple[str, ...]
+    load: Callable[[], RowFormat]
+    options: tuple[str, ...]  # those that it takes, apart from `_COMMON`
+    error: type[RowsError] = RowsError
+    input_suffixes: tuple[str, ...] = ()  # further ones, which a target may not have
+
+
+def _csv(delimiter: str) -> RowFormat:
+    from flexiq_mp._formats.csv.format import CsvFormat
+
+    return CsvFormat(delimiter)
+
+
+def _json_lines() -> RowFormat:
+    from flexiq_mp._formats.jsonl.format import JsonLinesFormat
+
+    return JsonLinesFormat()
+
+
+_COMMON = "format", "usecols", "target_format", "rejects"
+_OF_CSV = (
+    *("delimiter", "encoding", "skip_rows", "header", "trim", "quoting"),
+    *("columns", "escape_formulas"),
+)
+FORMATS = {
+    "csv": Format("CSV", (".csv",), partial(_csv, ","), _OF_CSV, CsvError),
+    "tsv": Format("TSV", (".tsv",), partial(_csv, "\t"), _OF_CSV, CsvError, (".tab",)),
+    "jsonl": Format(
+        "JSON Lines", (".jsonl", ".ndjson"), _json_lines, ("encoding",), RowsError, (".json",)
+    ),
+}
+
+
+class Option(NamedTuple):
+    """`check` takes the option's name and a value, and returns that value as plain JSON."""
+
+    default: Any
+    check: Callable[[str, Any], Any]
+
+
+def _checked_format(option: str, value: Any) -> Any:
+    check_choice(option, value, tuple(FORMATS))
+    return value
+
+
+READING = {
+    "delimiter": Option(None, checks.checked_delimiter),
+    "encoding": Option("utf-8-sig", checks.checked_encoding),
+    "skip_rows": Option(None, checks.checked_skip_rows),
+    "header": Option(True, checks.checked_header),
+    "trim": Option(True, checks.checked_flag),
+    "quoting": Option(True, checks.checked_flag),
+    "usecols": Option(None, checks.checked_names),
+    "format": Option(None, _checked_format),
+}
+WRITING = {
+    "columns": Option(None, checks.checked_names),
+    "rejects": Option(None, checked_path),
+    "escape_formulas": Option(True, checks.checked_flag),
+    "target_format": Option(None, _checked_format),
+}
+
+
+def take_options(given: dict[str, Any], known: Mapping[str, Option]) -> dict[str, Any]:
+    """Take the known options out of `given`, checked, and with the defaults of all others."""
+    values = {name: given.pop(name, option.default) for name, option in known.items()}
+    return {
+        name: value if value is known[name].default else known[name].check(name, value)
+        for name, value in values.items()
+    }
+
+
+def with_defaults(job: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: option.default for name, option in (READING | WRITING).items()} | dict(job)
+
+
+def refuse_unused(job: Mapping[str, Any], known: Mapping[str, Option], used: Iterable[str]) -> None:
+    """Raise if an option was given that none of these formats takes."""
+    formats = [FORMATS[name] for name in dict.fromkeys(used)]
+    taken = {*_COMMON, *(name for each in formats for name in each.options)}
+    for name in known.keys() - taken if formats else ():
+        if job[name] != known[name].default:
+            raise OptionError(f"{name} does not apply to {formats[0].title}")
+
+
+def source_format(path: str, given: str | None) -> str:
+    """Return the name of the format in which to read a file."""
+    suffix = split_name(path)[1].lower()
+    for name, each in FORMATS.items():
+        if name == given or (not given and suffix in each.suffixes + each.input_suffixes):
+            return name
+    raise RowsError(
+        f"Cannot tell the format of {'standard input' if path == '-' else path} from its name. "
+        f"Give format= (--format): one of {', '.join(map(repr, FORMATS))}."
+    )
+
+
+def target_format(path: str, given: str | None, usual: str) -> str:
+    """Return the name of the format to write. It is `usual` if nothing else names one."""
+    suffix = split_name(path)[1].lower()
+    named = next((name for name, each in FORMATS.items() if suffix in each.suffixes), None)
+    chosen = given or named or usual
+    if chosen != named and (named or other_format_of(path)):
+        suffixes = ", ".join(each.suffixes[0] for each in FORMATS.values())
+        raise FORMATS[chosen].error(
+            f"Cannot write {path}: it would be {FORMATS[chosen].title}, not {suffix}. Give a name "
+            f"that ends in one of {suffixes}. Add .gz, .bz2 or .xz to compress text."
+        )
+    return chosen
