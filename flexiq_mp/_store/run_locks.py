@@ -10,6 +10,7 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Callable
 
 from flexiq_mp import _platform
 from flexiq_mp._platform import locks
@@ -94,12 +95,13 @@ class RunLocks:
             if _platform.PINS_OPEN_FILES and not self._claims:
                 self.reset_after_fork()
 
-    def reset_after_fork(self) -> None:
+    # The default outlasts the module's globals at exit.
+    def reset_after_fork(self, close: Callable[[int], None] = os.close) -> None:
         """Forget all claims and close the file, which leaves a parent's locks in place."""
         self._claims.clear()
         if (descriptor := self._descriptor) is not None:
             self._descriptor = None
-            os.close(descriptor)
+            close(descriptor)
 
     __del__ = reset_after_fork
 

@@ -60,7 +60,7 @@ FILLING = """
 
     def task(x):
         if "FULL" in os.environ:  # The worker's own writes to the store's disk fail too.
-            sys.modules["flexiq_mp._platform.posix"].linkable_file = unwritable_here
+            sys.modules["flexiq_mp._platform"].linkable_file = unwritable_here
         note("ran", x)
         return bytes([x]) * (size if x > 5 else 1)
 
