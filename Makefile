@@ -1,7 +1,13 @@
 PYTHON ?= python3
 BENCH ?= speed growth reruns folds cores dask
+JOBS ?= 3
+NEWEST_PYTHON ?= 3.15
+CONDA ?= $(firstword $(shell for name in micromamba mamba conda; do command -v $$name || :; done) conda)
+PYTEST = -m pytest -n $(JOBS) --dist worksteal
+QUICK_ON_WINDOWS = tests/systems tests/chaos tests/calls/test_map.py tests/calls/test_futures.py \
+	tests/calls/test_csv.py tests/calls/test_workflows.py
 
-.PHONY: demo test lint bench chaos
+.PHONY: demo test test-windows test-windows-quick test-macos-path test-newest lint bench chaos
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/complexity.py
@@ -10,10 +16,26 @@ demo: .venv-demo/ready
 test: .venv-test/ready
 	.venv-test/bin/pytest -n 3 --dist worksteal
 
+# Windows CPython under Wine. The script installs what is missing.
+test-windows:
+	tests/systems/wine.sh $(PYTEST) --timeout 300 $(TESTS)
+
+test-windows-quick:
+	$(MAKE) test-windows TESTS="$(QUICK_ON_WINDOWS)"
+
+test-macos-path: .venv-test/ready
+	FLEXIQ_MP_NO_LINUX_CALLS=1 .venv-test/bin/python $(PYTEST) $(TESTS)
+
+# Pickling and fingerprints depend on bytecode, which each version of Python changes.
+test-newest: .venv-newest/ready
+	.venv-newest/bin/python $(PYTEST) tests/payload tests/faults/frozen
+
 lint: .venv-test/ready
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
+	.venv-test/bin/mypy --platform win32 --cache-dir .mypy_cache/win32
+	.venv-test/bin/mypy --platform darwin --cache-dir .mypy_cache/darwin
 	.venv-test/bin/lint-imports
 
 bench: .venv-bench/ready
@@ -24,6 +46,16 @@ chaos: .venv-test/ready
 
 GROUPS_test = --group test --group lint
 GROUPS_bench = --group bench
+GROUPS_newest = --group test
+
+.venv-newest/ready: override PYTHON = .venv-python-$(NEWEST_PYTHON)/bin/python
+.venv-newest/ready: .venv-python-$(NEWEST_PYTHON)/bin/python
+
+# The newest Python comes from the PATH, or else from conda-forge.
+.venv-python-%/bin/python:
+	if python$* -V >/dev/null 2>&1; then python$* -m venv --without-pip .venv-python-$*; \
+	else $(CONDA) create --quiet --yes --prefix "$(CURDIR)/.venv-python-$*" \
+		--override-channels --channel conda-forge python=$*; fi
 
 # Dependency groups need pip 25.1.
 .venv-%/ready: pyproject.toml

@@ -66,12 +66,13 @@ install_libraries() {
         --python "$home/tools/bin/python" --python-version "$version" \
         --python-platform x86_64-pc-windows-msvc --only-binary :all: \
         --target "$python/Lib/site-packages" --requirements pyproject.toml --group test)
-    cat >"$python/Lib/sitecustomize.py" <<'PYTHON'
+    cat >"$python/Lib/sitecustomize.new" <<'PYTHON'
 import _winapi, os, sys
 
 vars(_winapi).pop("CopyFile2", None)  # Wine 8 lacks it, and `shutil.copy2` would crash.
 sys.path.append(os.environ["WINE_CHECKOUT"])
 PYTHON
+    mv "$python/Lib/sitecustomize."{new,py} # in one step, as another checkout may be reading it
     touch "$stamp"
 }
 
