@@ -55,9 +55,9 @@ def test_a_killed_caller_takes_workers_children_and_temporary_files_along():
 
 def test_a_crash_and_a_kill_are_named():
     crashed, killed = fq.map(lambda end: end(), [segfault, kill], on_error="collect")
-    assert "crashed with an access violation (0xC0000005)" in str(crashed.error)
-    assert "in segfault" in str(crashed.error)
-    assert "exited with code 9, or was killed" in str(killed.error)
+    assert "crashed with an access violation (0xC0000005)" in str(crashed.exception)
+    assert "in segfault" in str(crashed.exception)
+    assert "exited with code 9, or was killed" in str(killed.exception)
 
 
 def test_a_virtual_environments_launcher_is_passed_by():

@@ -101,8 +101,9 @@ class Worker:
                 stderr=stderr,
                 env={**environment, **variables},
                 startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
+                # If the caller has no console, Windows must not open one for the worker.
                 creationflags=subprocess.CREATE_NEW_PROCESS_GROUP
-                | (0 if _GetConsoleCodePage() else subprocess.CREATE_NO_WINDOW),
+                | (0 if _GetConsoleCodePage() else subprocess.DETACHED_PROCESS),
             )
             on_error.callback(self.process.kill)
             # A worker starts nothing before its first message, and exits if the pool has gone.
