@@ -18,17 +18,28 @@ import msvcrt
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
-from ctypes import c_int, c_int64, c_size_t, c_uint64
+from ctypes import byref, c_int, c_int64, c_size_t, c_uint64, c_wchar_p
 
 from flexiq_mp._platform.windows import nameless_file
 from flexiq_mp._platform.windows.kernel32 import DWORD, HANDLE, POINTER, function
 
 _CreateJobObject = function("CreateJobObjectW", HANDLE, POINTER, POINTER)
 _SetInformationJobObject = function("SetInformationJobObject", c_int, HANDLE, c_int, POINTER, DWORD)
-_AssignProcessToJobObject = function("AssignProcessToJobObject", c_int, HANDLE, HANDLE)
 _TerminateJobObject = function("TerminateJobObject", c_int, HANDLE, DWORD)
+_InitializeAttributes = function(
+    "InitializeProcThreadAttributeList", c_int, POINTER, DWORD, DWORD, POINTER
+)
+_UpdateAttribute = function(
+    "UpdateProcThreadAttribute", c_int, POINTER, DWORD, c_size_t, POINTER, c_size_t, *[POINTER] * 2
+)
+_DeleteAttributes = function("DeleteProcThreadAttributeList", None, POINTER, is_checked=False)
+_CreateProcess = function(
+    "CreateProcessW", c_int, c_wchar_p, *[POINTER] * 3, c_int, DWORD, *[POINTER] * 4
+)
 _GetConsoleCodePage = function("GetConsoleCP", DWORD, is_checked=False)
 
+_HANDLE_LIST, _JOB_LIST = 0x2_0002, 0x2_000D
+_EXTENDED_STARTUP_INFO, _UNICODE_ENVIRONMENT = 0x8_0000, 0x400
 _EXTENDED_LIMIT_INFORMATION = 9
 _KILL_ON_JOB_CLOSE = 0x2000
 _DIE_ON_UNHANDLED_EXCEPTION = 0x400  # or a crash would wait behind a dialog
@@ -65,6 +76,79 @@ class _JobLimits(ctypes.Structure):
     )
 
 
+class _StartupInfo(ctypes.Structure):
+    """The `STARTUPINFOEXW` structure."""
+
+    _fields_ = (
+        ("size", DWORD),
+        ("names", POINTER * 3),
+        ("window", DWORD * 7),
+        ("flags", DWORD),
+        ("reserved", POINTER * 2),
+        ("streams", HANDLE * 3),
+        ("attributes", POINTER),
+    )
+
+
+class _ProcessInformation(ctypes.Structure):
+    """The `PROCESS_INFORMATION` structure."""
+
+    _fields_ = (("process", HANDLE), ("thread", HANDLE), ("pid", DWORD), ("thread_id", DWORD))
+
+
+class _Process:
+    """A process that is born in a job, with the part of `Popen`'s interface that a pool uses.
+
+    `Popen` could add it to the job only afterwards, and a kill of the caller in between would
+    leave it suspended for ever.
+    """
+
+    def __init__(
+        self, command: list[str], environment: Mapping[str, str], handles: list[int], job: int
+    ) -> None:
+        """The process inherits only `handles`, of which the first three are its streams."""
+        for handle in handles:
+            os.set_handle_inheritable(handle, True)
+        size = c_size_t(1024)
+        attributes = ctypes.create_string_buffer(size.value)
+        lists = {_HANDLE_LIST: (HANDLE * len(handles))(*handles), _JOB_LIST: (HANDLE * 1)(job)}
+        startup = _StartupInfo(
+            size=ctypes.sizeof(_StartupInfo),
+            flags=_winapi.STARTF_USESTDHANDLES,
+            streams=tuple(handles[:3]),
+            attributes=ctypes.addressof(attributes),
+        )
+        flags = _EXTENDED_STARTUP_INFO | _UNICODE_ENVIRONMENT | _winapi.CREATE_NEW_PROCESS_GROUP
+        if not _GetConsoleCodePage():  # The caller has no console, so none must open.
+            flags |= _winapi.DETACHED_PROCESS
+        line = ctypes.create_unicode_buffer(subprocess.list2cmdline(command))
+        variables = "".join(f"{name}={environment[name]}\0" for name in sorted(environment))
+        block, made = f"{variables}\0".encode("utf-16-le", "surrogatepass"), _ProcessInformation()
+        _InitializeAttributes(attributes, len(lists), 0, byref(size))
+        try:
+            for kind, values in lists.items():
+                _UpdateAttribute(attributes, 0, kind, values, ctypes.sizeof(values), None, None)
+            _CreateProcess(
+                command[0], line, None, None, True, flags, block, None, byref(startup), byref(made)
+            )
+        finally:
+            _DeleteAttributes(attributes)
+        _winapi.CloseHandle(made.thread)
+        self.handle: int = made.process
+        self.pid: int = made.pid
+        self.returncode: int | None = None
+
+    def poll(self) -> int | None:
+        is_running = self.returncode is None and _winapi.WaitForSingleObject(self.handle, 0)
+        return None if is_running else self.wait()
+
+    def wait(self) -> int:
+        if self.returncode is None:
+            _winapi.WaitForSingleObject(self.handle, _winapi.INFINITE)
+            self.returncode = _winapi.GetExitCodeProcess(self.handle)
+        return self.returncode
+
+
 class Worker:
     """A worker process, and all that it starts. See `posix.spawn.Worker`."""
 
@@ -79,35 +163,21 @@ class Worker:
         stderr: int,
         inherited: Sequence[int],
     ) -> None:
-        handles = [*map(msvcrt.get_osfhandle, inherited)]
-        for handle in handles:
-            os.set_handle_inheritable(handle, True)
-        start = f"sys.path[:] = {list(path)!a}; inherited = {handles}; lifeline = -1; {program}"
         with contextlib.ExitStack() as on_error, open(nameless_file(), "w+b") as script:
             self._job = _CreateJobObject(None, None)
-            on_error.callback(self.close)
+            on_error.callback(_winapi.CloseHandle, self._job)
             limits = _JobLimits(flags=_KILL_ON_JOB_CLOSE | _DIE_ON_UNHANDLED_EXCEPTION)
             _SetInformationJobObject(
-                self._job, _EXTENDED_LIMIT_INFORMATION, ctypes.byref(limits), ctypes.sizeof(limits)
+                self._job, _EXTENDED_LIMIT_INFORMATION, byref(limits), ctypes.sizeof(limits)
             )
+            handles = [*map(msvcrt.get_osfhandle, (script.fileno(), stdout, stderr, *inherited))]
             # A command line has room for 32,767 characters, which `sys.path` may pass.
-            script.write(start.encode())
+            start = f"sys.path[:] = {list(path)!a}; inherited = {handles[3:]}; lifeline = -1"
+            script.write(f"{start}; {program}".encode())
             script.seek(0)
             python, variables = _interpreter()
-            self.process = subprocess.Popen(
-                [python, *flags, "-c", "import sys; exec(sys.stdin.buffer.read())"],
-                stdin=script,
-                stdout=stdout,
-                stderr=stderr,
-                env={**environment, **variables},
-                startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
-                # If the caller has no console, Windows must not open one for the worker.
-                creationflags=subprocess.CREATE_NEW_PROCESS_GROUP
-                | (0 if _GetConsoleCodePage() else subprocess.DETACHED_PROCESS),
-            )
-            on_error.callback(self.process.kill)
-            # A worker starts nothing before its first message, and exits if the pool has gone.
-            _AssignProcessToJobObject(self._job, int(vars(self.process)["_handle"]))
+            command = [python, *flags, "-c", "import sys; exec(sys.stdin.buffer.read())"]
+            self.process = _Process(command, {**environment, **variables}, handles, self._job)
             on_error.pop_all()
 
     def kill(self) -> None:
@@ -115,6 +185,7 @@ class Worker:
 
     def close(self) -> None:
         _winapi.CloseHandle(self._job)
+        _winapi.CloseHandle(self.process.handle)
 
 
 def _interpreter() -> tuple[str, dict[str, str]]:
