@@ -1,4 +1,4 @@
-"""SIGKILLs workers and coordinators at random moments, resumes, and checks what is left.
+"""Kills workers and coordinators at random moments, resumes, and checks what is left.
 
 Usage: python tests/chaos/harness.py --kills 1000 --seed 1
 
@@ -12,7 +12,6 @@ import json
 import os
 import random
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -26,15 +25,16 @@ sys.path.insert(0, TESTS)
 
 from chaos import jobs  # noqa: E402
 from faults import kit  # noqa: E402
-from support import wait_until  # noqa: E402
+from support import KILLED, is_wine, kill, start_python, wait_until  # noqa: E402
 
 import flexiq_mp as fq  # noqa: E402
 
 KILLS_PER_JOB = 40
 # Most delays are short. The long ones let a job reach its later stages while kills are left.
 DELAYS = (0.01, 0.03, 0.03, 0.06, 0.1, 0.2, 0.6)
+SLOWNESS = 5 if is_wine() else 1  # or every kill there would hit a process that is starting
 SHARE_OF_COORDINATOR_KILLS = 0.25
-PATIENCE_SECONDS = 60
+PATIENCE_SECONDS = 60 * SLOWNESS
 STORE_FILES = {f"job.db{end}" for end in ("", "-owners", "-blobs")}
 
 
@@ -54,7 +54,7 @@ class Trial:
 
     def run(self):
         while (code := self._start_and_torment()) != 0:
-            assert code in (-9, jobs.GAVE_UP), (self.folder / "stderr").read_text()
+            assert code in (KILLED, jobs.GAVE_UP), (self.folder / "stderr").read_text("utf-8")
             self.counts["resumes"] += 1
             self.counts["resumes after an item or a worker ran out of attempts"] += code > 0
             self._check_aftermath()
@@ -69,18 +69,16 @@ class Trial:
 
     def _start_and_torment(self):
         (self.folder / jobs.SEEN).write_text("")
-        command = [sys.executable, "-c", f"from chaos import jobs; jobs.main({self.name!r})"]
-        environment = {**os.environ, "PYTHONPATH": TESTS, "TMPDIR": str(self.folder / "temp")}
+        command = ["-c", f"from chaos import jobs; jobs.main({self.name!r})"]
+        environment = {"TMPDIR": str(self.folder / "temp")}
         with (
             open(self.folder / "stderr", "w") as stderr,
-            subprocess.Popen(
-                command, cwd=self.folder, env=environment, stdout=subprocess.PIPE, stderr=stderr
-            ) as job,
+            start_python(*command, cwd=self.folder, env=environment, stderr=stderr) as job,
         ):
             try:
                 job.stdout.readline()
                 while self.kills_left and job.poll() is None:
-                    time.sleep(self.chance.uniform(0, self.chance.choice(DELAYS)))
+                    time.sleep(SLOWNESS * self.chance.uniform(0, self.chance.choice(DELAYS)))
                     self._kill_something(job)
                 return job.wait(PATIENCE_SECONDS)
             finally:
@@ -90,11 +88,12 @@ class Trial:
         is_coordinator = self.chance.random() < SHARE_OF_COORDINATOR_KILLS
         pick = self.chance.random()
         if is_coordinator:
-            job.kill()
-            if job.wait() == -9:
+            with contextlib.suppress(PermissionError):  # On Windows, it has just ended.
+                kill(job.pid)
+            if job.wait() == KILLED:
                 self._count_kill("coordinators killed")
             return
-        with contextlib.suppress(psutil.NoSuchProcess):
+        with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
             children = psutil.Process(job.pid).children()
             if workers := [each for each in children if not kit.is_gone(each.pid)]:
                 workers[int(pick * len(workers))].kill()
@@ -107,9 +106,9 @@ class Trial:
 
     def _check_aftermath(self):
         """Gives the items whose results the job's last start saw."""
-        wait_until(lambda: not self._processes(), timeout=2)
+        wait_until(lambda: not self._processes(), timeout=2 * SLOWNESS)
         assert not os.listdir(self.folder / "temp")
-        assert "Traceback" not in (err := (self.folder / "stderr").read_text()), err
+        assert "Traceback" not in (err := (self.folder / "stderr").read_text("utf-8")), err
         whole_lines = (self.folder / jobs.SEEN).read_text().split("\n")[:-1]
         indexes, completed = set(), 0
         for kind, key, content in map(json.loads, whole_lines):
@@ -157,12 +156,12 @@ class Trial:
         assert self.seen.setdefault(index, summary) == summary, f"result {index} has changed"
 
     def _processes(self):
-        everyone = psutil.process_iter(["cwd"])
-        return [each for each in everyone if each.info["cwd"] == str(self.folder)]
+        temp, everyone = str(self.folder / "temp"), psutil.process_iter(["environ"])
+        return [each for each in everyone if (each.info["environ"] or {}).get("TMPDIR") == temp]
 
 
 def _copy_or_link(source, target):
-    is_final = "-blobs" in source and "/pack" not in source
+    is_final = "-blobs" in source and f"{os.sep}pack" not in source
     (os.link if is_final else shutil.copyfile)(source, target)
 
 

@@ -192,6 +192,6 @@ def main(name):
     try:
         JOBS[name]()
     except (fq.WorkerCrashedError, fq.WorkerStartError) as error:
-        if "SIGKILL" not in str(error):
+        if ("was killed" if sys.platform == "win32" else "SIGKILL") not in str(error):
             raise
         sys.exit(GAVE_UP)
