@@ -9,10 +9,12 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-import sys
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from flexiq_mp._platform import USES_LINUX_CALLS, free_memory
+
+_ROOT = "" if USES_LINUX_CALLS else os.devnull  # Other systems have none of these files.
 _NO_LIMIT = 1 << 60  # Version 1 writes a number above this for a group without a limit.
 _OOM_SCORE_RAISE, _MAX_OOM_SCORE = 500, 1000
 
@@ -43,7 +45,9 @@ _V2 = _CgroupFiles(
 class MemoryGauge:
     """Reads what this process and its children may still take, and counts the kernel's kills."""
 
-    def __init__(self, cgroups: str = "/sys/fs/cgroup", proc: str = "/proc") -> None:
+    def __init__(
+        self, cgroups: str = f"{_ROOT}/sys/fs/cgroup", proc: str = f"{_ROOT}/proc"
+    ) -> None:
         self._proc = proc
         groups = _memory_cgroups(cgroups, _read(f"{proc}/self/cgroup"))
         self._limited = [group for group in groups if _limit(*group) < _NO_LIMIT]
@@ -54,12 +58,7 @@ class MemoryGauge:
     def free(self) -> int:
         """Return the bytes left under the tightest limit. The page cache counts as free."""
         kilobytes = _fields(f"{self._proc}/meminfo").get("MemAvailable:")
-        if kilobytes is None:
-            import psutil
-
-            free: int = psutil.virtual_memory().available
-        else:
-            free = kilobytes * 1024
+        free = free_memory() if kilobytes is None else kilobytes * 1024
         for folder, files in self._limited:
             unused = _limit(folder, files) - _number(f"{folder}/{files.usage}", 0)
             if unused < free:  # Only then is the costly memory.stat worth reading.
@@ -79,7 +78,7 @@ class MemoryGauge:
 
 def private_memory(pid: int) -> int:
     """Return a process's resident bytes, less mapped files except on macOS. 0 if it is gone."""
-    if sys.platform == "linux":
+    if USES_LINUX_CALLS:
         pages = _read(f"/proc/{pid}/statm").split()
         return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE if pages else 0
     import psutil
@@ -93,7 +92,7 @@ def private_memory(pid: int) -> int:
 
 def prefer_for_oom_kill(pid: int) -> None:
     """Have Linux kill this process rather than its parent when memory runs out."""
-    if sys.platform == "linux":
+    if USES_LINUX_CALLS:
         path = f"/proc/{pid}/oom_score_adj"
         with contextlib.suppress(OSError, ValueError), open(path, "r+b", buffering=0) as file:
             file.write(b"%d" % min(int(file.read()) + _OOM_SCORE_RAISE, _MAX_OOM_SCORE))

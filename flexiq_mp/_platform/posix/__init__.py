@@ -71,6 +71,13 @@ def cgroup_quotas(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cg
     ]
 
 
+def free_memory() -> int:
+    """Return the bytes that the machine can give to processes. `memory` adds Linux's limits."""
+    import psutil
+
+    return psutil.virtual_memory().available
+
+
 def reload_time_zone() -> None:
     """Take up the time zone of `os.environ`."""
     time.tzset()

@@ -58,6 +58,13 @@ def usable_cpus() -> int:
     return len(psutil.Process().cpu_affinity() or ()) or count
 
 
+def free_memory() -> int:
+    """Return the bytes that the machine can give. An allocation fails beyond the commit limit."""
+    status = kernel32.MemoryStatus(size=ctypes.sizeof(kernel32.MemoryStatus))
+    kernel32.GlobalMemoryStatus(ctypes.byref(status))
+    return int(min(status.free_physical, status.free_commit))
+
+
 def reload_time_zone() -> None:
     """Do nothing, as Python cannot change the time zone here."""
 

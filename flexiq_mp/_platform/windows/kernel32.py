@@ -45,6 +45,17 @@ class BasicInfo(ctypes.Structure):
     )
 
 
+class MemoryStatus(ctypes.Structure):
+    """The `MEMORYSTATUSEX` structure."""
+
+    _fields_ = (
+        ("size", DWORD),
+        ("load", DWORD),
+        *((name, c_uint64) for name in ("physical", "free_physical", "commit", "free_commit")),
+        ("virtual", c_uint64 * 3),
+    )
+
+
 def at(offset: int) -> Any:
     return ctypes.byref(Overlapped(offset=offset))
 
@@ -54,6 +65,7 @@ ReadFile = function("ReadFile", c_int, HANDLE, POINTER, DWORD, POINTER, POINTER)
 WriteFile = function("WriteFile", c_int, HANDLE, POINTER, DWORD, POINTER, POINTER)
 GetFileInformation = function("GetFileInformationByHandleEx", c_int, HANDLE, c_int, POINTER, DWORD)
 GetFinalPathName = function("GetFinalPathNameByHandleW", DWORD, HANDLE, POINTER, DWORD, DWORD)
+GlobalMemoryStatus = function("GlobalMemoryStatusEx", c_int, POINTER)
 GetDriveType = function("GetDriveTypeW", DWORD, c_wchar_p, is_checked=False)
 CreateFileMapping = function(
     "CreateFileMappingW", HANDLE, HANDLE, POINTER, DWORD, DWORD, DWORD, c_wchar_p

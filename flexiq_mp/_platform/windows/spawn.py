@@ -139,12 +139,14 @@ class _Process:
         self.returncode: int | None = None
 
     def poll(self) -> int | None:
-        is_running = self.returncode is None and _winapi.WaitForSingleObject(self.handle, 0)
-        return None if is_running else self.wait()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self.wait(0)
+        return None
 
-    def wait(self) -> int:
+    def wait(self, timeout: float) -> int:
         if self.returncode is None:
-            _winapi.WaitForSingleObject(self.handle, _winapi.INFINITE)
+            if _winapi.WaitForSingleObject(self.handle, int(timeout * 1000)):
+                raise subprocess.TimeoutExpired("worker", timeout)
             self.returncode = _winapi.GetExitCodeProcess(self.handle)
         return self.returncode
 
