@@ -7,6 +7,7 @@ TYPE_CHECKING = False  # Not typing's: workers import this module, and should im
 if TYPE_CHECKING:
     from flexiq_mp._api.client import Client as Client
     from flexiq_mp._api.executor import Executor as Executor
+    from flexiq_mp._api.frames import apply as apply
     from flexiq_mp._api.functions import last_run as last_run
     from flexiq_mp._api.maps import imap as imap
     from flexiq_mp._api.maps import map as map
@@ -43,6 +44,7 @@ _NAMES_BY_MODULE = {
     "_api.rows": "imap_csv map_csv map_rows rows",
     "_api.maps": "imap map starmap",
     "_api.reduce": "reduce",
+    "_api.frames": "apply",
     "_api.run": "Run",
     "errors": "CsvError ExecutorClosedError FlexiqError MissingExtraError NotRunError OptionError"
     " PoolError RequestRejectedError RowsError RunBusyError RunMismatchError SerializationError"
@@ -64,6 +66,8 @@ if not TYPE_CHECKING:
     __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> object:
+        if name == "__pandas_udf__":  # It makes this module an `engine=` for pandas.
+            return __import__(f"{__name__}._api.frames", fromlist=["*"]).PandasEngine
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         module = __import__(f"{__name__}.{_HOMES[name]}", fromlist=[name])

@@ -24,6 +24,15 @@ HOMES = {
     "NodePlan": "flexiq_mp._model.records",
     "Step": "flexiq_mp._model.workflow",
     "TaskOptions": "flexiq_mp._model.options",
+    # The packed blocks of frames and arrays.
+    "Cells": "flexiq_mp._pickling.packed",
+    **dict.fromkeys(
+        ("LibraryColumn", "Numbers", "Objects", "Records", "Text"),
+        "flexiq_mp._formats.frames.columns",
+    ),
+    **dict.fromkeys(
+        ("ArrayRows", "FrameRows", "Groups", "SeriesRows"), "flexiq_mp._formats.frames.slices"
+    ),
 }
 
 # Where format 1's pickles and fingerprints say that these names are defined.

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from operator import length_hint
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from flexiq_mp._api.causes import raise_failure, report_skipped
+from flexiq_mp._api.causes import LAST_RUN_ADVICE, raise_failure, report_skipped
 from flexiq_mp._api.options import (
     CallOptions,
 )
@@ -17,6 +17,7 @@ from flexiq_mp._formats.base import OpenFiles, Source
 from flexiq_mp._formats.iterables import is_listed, source_of
 from flexiq_mp._formats.registry import format_of
 from flexiq_mp._formats.several import items_of
+from flexiq_mp._ipc.messages import Adapter
 from flexiq_mp._model.fold_tree import FIRST_RANGE
 from flexiq_mp._model.options import check_callable
 from flexiq_mp._model.payloads import DeadLetter
@@ -45,6 +46,8 @@ class Call:
 
     source: Source
     _files: OpenFiles | None = None
+    _adapter: Callable[[Any], Adapter] | None = None
+    _unit = "item"
 
     def __init__(self, options: CallOptions, expected: int = 0) -> None:
         self._options = options
@@ -74,7 +77,10 @@ class Call:
         )
         call._manager.check(builder)
         total = length if options.total is None else options.total
-        call.source = source_of(builder.serializer, builder.mode.is_durable, items, total)
+        has_batches = bool(options.task.batch_size) and kind is NodeKind.MAP
+        call.source = source_of(
+            builder.serializer, builder.mode.is_durable, items, total, has_batches=has_batches
+        )
         return call
 
     @classmethod
@@ -191,7 +197,7 @@ class Call:
         with manager.open(builder, self.source, options.on_change, first_items) as session:
             name = builder.spec.name
             self._driver = MapDriver(manager, session, self.source, name, options.bars, lazy=lazy)
-        adapter = self._files.adapter if self._files else None
+        adapter = self._files.adapter if self._files else self._adapter
         allows_trial = not (
             lazy or builder.mode.is_durable or builder.mode.is_inline or builder.mode.is_remote
         )
@@ -242,7 +248,7 @@ class Call:
             _last_run = run._follow(driver.session, self.source)
             run._discard_when_dropped()
             if driver.first_skipped:
-                unit, advice = "row" if self._files else "item", "fq.last_run().failures() has each"
+                unit, advice = "row" if self._files else self._unit, LAST_RUN_ADVICE
                 report_skipped(driver.skipped, unit, driver.first_skipped.error, advice)
         if self._options.has_own_pool and self._manager.runtime:
             self._manager.runtime.send(StopIdleWorkers(always=True))  # A retry starts new ones.

@@ -9,6 +9,8 @@ from flexiq_mp._display.text import pluralize, print_notice, shortened
 from flexiq_mp._model.status import Failure, NodeState, RunStatus
 from flexiq_mp._pickling.reading import safe_text
 
+LAST_RUN_ADVICE = "fq.last_run().failures() has each"
+
 
 def raise_failure(failure: Failure) -> NoReturn:
     if failure.index is None:
@@ -28,9 +30,18 @@ def raise_failure(failure: Failure) -> NoReturn:
 
 def report_skipped(count: int, unit: str, first_error: object, advice: str) -> None:
     """Print the line that `on_error="skip"` owes."""
+    print_notice(f"skipped {_counted(count, unit, first_error)}; {advice}")
+
+
+def report_failed(count: int, unit: str, first_error: object) -> None:
+    """Print the line that `on_error="collect"` owes where a missing value hides each failure."""
+    print_notice(f"no result for {_counted(count, unit, first_error)}; {LAST_RUN_ADVICE}")
+
+
+def _counted(count: int, unit: str, first_error: object) -> str:
     cause = shortened(str(first_error).partition("\n")[0], 120)
     which = "" if count == 1 else "the first: "
-    print_notice(f"skipped {pluralize(count, f'failed {unit}')} ({which}{cause}); {advice}")
+    return f"{pluralize(count, f'failed {unit}')} ({which}{cause})"
 
 
 def last_step(status: RunStatus) -> str:

@@ -124,7 +124,9 @@ class BaseClient:
                 "buffer=False needs an executor whose throttle sets max_buffered_tasks"
             )
         items, _ = items_of([items, *more])
-        source = source_of(builder.serializer, manager.mode.is_durable, items)
+        source = source_of(
+            builder.serializer, manager.mode.is_durable, items, has_batches=bool(task.batch_size)
+        )
         return self._submit(manager, builder, source, on_change, buffer=buffer)
 
     @documented

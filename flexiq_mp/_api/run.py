@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import sys
 import time
@@ -17,7 +18,7 @@ from flexiq_mp._coordinator.session import RunSession
 from flexiq_mp._display import output
 from flexiq_mp._display.progress import REFRESH_SECONDS, Bars, ProgressOption
 from flexiq_mp._display.text import print_notice
-from flexiq_mp._formats.base import Source
+from flexiq_mp._formats.base import ResultForm, Source
 from flexiq_mp._formats.registry import format_of, row_failure_maker
 from flexiq_mp._model.error_reports import ErrorReport
 from flexiq_mp._model.options import (
@@ -29,7 +30,7 @@ from flexiq_mp._model.options import (
     checked_path,
 )
 from flexiq_mp._model.payloads import DeadLetter
-from flexiq_mp._model.records import NodeKind, NodeRecord, RunKind, RunRecord
+from flexiq_mp._model.records import PLACES, NodeKind, NodeRecord, RunKind, RunRecord
 from flexiq_mp._model.status import Failure, NodeState, RunState, RunStatus, split_child_name
 from flexiq_mp._pickling.reading import safe_text
 from flexiq_mp._pickling.results import FailureMaker, finder, gather, gather_values
@@ -71,6 +72,7 @@ class Run:
 
     __slots__ = (
         "__weakref__",
+        "_form",
         "_is_disposable",
         "_key",
         "_known_serializer",
@@ -89,6 +91,7 @@ class Run:
         self._session: RunSession | None = manager.sessions.get(key)
         self._known_serializer: CallerSerializer | None = None
         self._source: Source | None = None  # the input, if the store may not have all of it
+        self._form: ResultForm | None = None  # if the input was a frame of this process
         self._is_disposable = False
         manager.handles[key] = self
 
@@ -161,10 +164,14 @@ class Run:
         values, failures = (gather_values if index is None else gather)(self._serializer, outcomes)
         if failures and on_error == "raise":
             raise_failure(failures[0])
+        form = self._form if index is None else None
         if failures and on_error == "skip":
-            return _without(failures, values, is_list=outcomes.has_children and index is None)
+            kept = _without(failures, values, is_list=outcomes.has_children and index is None)
+            return form.result(values, failures, skips=True) if form else kept
         if node is None and not failures and not _mention_tolerated(status):
             self._discard_when_dropped()
+        if form:
+            return form.result(values, failures, skips=False)
         return values if outcomes.has_children and index is None else values[0]
 
     def completed(self, node: str | None = None) -> Iterator[tuple[Any, Any]]:
@@ -292,6 +299,7 @@ class Run:
 
     def _follow(self, session: RunSession, source: Source | None = None) -> Self:
         self._session, self._known_serializer, self._source = session, None, source
+        self._form = source.form if source else None
         return self
 
     def _discard_when_dropped(self) -> None:
@@ -407,7 +415,13 @@ class Run:
             items = store.read(blocks.items_at, node.key, [(x.at, x.at + 1) for x in letters])
             block_at = finder(items) if node.plan.kind.has_children else None
             make = FailureMaker(self._serializer, name, block_at)
-        return [(letter, make(letter)) for letter in letters]
+        places = self._record().settings.get(PLACES, {}) if letters and not self._form else {}
+
+        def placed(letter: DeadLetter) -> Failure:
+            place = self._form.place_of(letter.at) if self._form else places.get(str(letter.at))
+            return dataclasses.replace(make(letter), place=place) if place else make(letter)
+
+        return [(letter, placed(letter)) for letter in letters]
 
     def _raise_cause(
         self, status: RunStatus, step: str | None, index: int | None = None

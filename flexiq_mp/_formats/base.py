@@ -43,6 +43,14 @@ class Reuser(Protocol):
         """Whether it has kept items back, until it has seen the next ones."""
 
 
+class ResultForm(Protocol):
+    """Names the items of an input such as a frame, and gives their results that input's form."""
+
+    def place_of(self, index: int) -> str: ...
+
+    def result(self, values: list[Any], failures: Sequence[Failure], *, skips: bool) -> Any: ...
+
+
 class Source:
     """Reads a map's input, and gives it as chunks of pickled blocks.
 
@@ -53,6 +61,7 @@ class Source:
     is_quick = True  # False while reading keeps the caller waiting
     is_in_memory = False  # All its items can be read at once, and read again.
     settings: Mapping[str, Any] = {}  # for the run to store
+    form: ResultForm | None = None  # for `last_run()`
 
     def __init__(self, serializer: CallerSerializer, is_durable: bool) -> None:
         self.scanner: Scanner = scan_here  # The run's manager puts its own here.

@@ -196,8 +196,20 @@ def length_of(items: object) -> int | None:
 
 
 def source_of(
-    serializer: CallerSerializer, is_durable: bool, items: Iterable[Any], total: int | None = None
+    serializer: CallerSerializer,
+    is_durable: bool,
+    items: Iterable[Any],
+    total: int | None = None,
+    *,
+    has_batches: bool = False,
 ) -> Source:
+    """With `has_batches`, the function gets slices of an array, in place of lists of its rows."""
+    array: Any = items
+    numpy = sys.modules.get("numpy") if has_batches else None
+    if numpy and isinstance(array, numpy.ndarray) and array.ndim:
+        from flexiq_mp._formats.frames.source import FrameSource, array_piece
+
+        return FrameSource(serializer, is_durable, len(array), array_piece(array))
     if is_listed(items):
         return SequenceSource(serializer, is_durable, items)
     if isinstance(items, PackedIterable):

@@ -23,7 +23,7 @@ class ErrorReport:
         name: Such as "square[2]", or the step's name, or the run's id.
         step: The step's name, or None for the run as a whole.
         index: The item's index, or None for a plain step and for a whole.
-        place: A CSV row's file and line, else None.
+        place: A CSV row's file and line, a frame's row label or a group's key. Otherwise None.
         item: A short repr of the item, or None.
         attempts: How often the item was tried.
         error, message, traceback: The exception's type, its text, and where it was raised.
@@ -52,7 +52,9 @@ class ErrorReport:
 
     @classmethod
     def of_item(cls, failure: Failure, error: ErrorRecord) -> ErrorReport:
-        item = dict(failure.item) if failure.place else failure.item
+        item = (
+            dict(failure.item) if failure.place and isinstance(failure.item, dict) else failure.item
+        )
         return cls(
             failure.name,
             failure.step,
@@ -67,7 +69,8 @@ class ErrorReport:
 
     def __str__(self) -> str:
         attempts = f" (after {self.attempts} attempts)" if self.attempts > 1 else ""
-        details = [f"{'row' if self.place else 'item'}: {self.item}"] if self.item else []
+        is_row = self.place and not self.place.startswith("group ")
+        details = [f"{'row' if is_row else 'item'}: {self.item}"] if self.item else []
         if "\n" in self.traceback.strip():  # One line would only repeat the error.
             details += self.traceback.splitlines()
         error = ErrorRecord(self.error, self.message)

@@ -24,6 +24,7 @@ WORLD = "world"  # A run of format 1 has none.
 INPUT, INPUT_FORM, INPUT_FILE = "input:", "input:form", "input:file"
 OUTPUT_FORM = "the form of the output"
 STEP_ARGUMENTS = "its arguments"  # a part of ARGUMENTS
+PLACES = "places"  # in the settings of a frame's run: the labels of failed items, by index
 
 
 def repr_values(values: Mapping[str, object]) -> dict[str, str]:

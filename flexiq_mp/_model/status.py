@@ -90,7 +90,8 @@ class Failure(ShownAsHtml):
         traceback: That exception's traceback, as text.
         attempts: The number of attempts that were made.
         step: The name of the step. For a map, it is the function's name.
-        place: For a CSV row, its file and line. Otherwise it is empty.
+        place: For a CSV row, its file and line. For `apply`, the row's label or the group's key.
+            Otherwise it is empty.
 
     Example:
         one, failure = fq.map(int, ["1", "x"], on_error="collect")
@@ -104,7 +105,7 @@ class Failure(ShownAsHtml):
     traceback: str
     attempts: int
     step: str = ""
-    place: str = ""  # for a CSV row, its file and line
+    place: str = ""
 
     @property
     def name(self) -> str:

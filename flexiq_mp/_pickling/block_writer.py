@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from flexiq_mp._model.payloads import Block, Payload
 from flexiq_mp._pickling.error_records import stand_in
 from flexiq_mp._pickling.generators import ITEMS
 from flexiq_mp._pickling.layout import LARGE, SizeLimitReached
+from flexiq_mp._pickling.packed import Cells, Packed
 from flexiq_mp._pickling.pickler import LargeSnapshot, ValuePickler, pickling_error
 from flexiq_mp._pickling.reading import PICKLING_ERRORS, failure
 from flexiq_mp._pickling.registry import DefinitionRegistry
@@ -38,6 +39,17 @@ def compact(values: list[Any], common_type: type | None) -> Sequence[Any]:
 
 class _Unpicklable(Exception):
     """Raised when a block's first value cannot be pickled. The argument is its stand-in."""
+
+
+class _CellPickler(ValuePickler):
+    """Pickles what `checked` gives for each member of any `Cells`."""
+
+    checked: Callable[[object], object]
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is Cells:
+            return Cells, (), None, map(self.checked, obj)
+        return super().reducer_override(obj)
 
 
 class BlockWriter:
@@ -84,6 +96,21 @@ class BlockWriter:
                 continue
             yield from self.cut(checked, origin + at, range(len(checked)))
             at += len(checked)
+
+    def whole(self, values: Packed, limit: int) -> Payload:
+        """Pickle packed values. Beyond `limit` bytes, this raises `SizeLimitReached`."""
+        pickler = self._new_pickler()
+        pickler.sink.limit = limit
+        try:
+            pickler.dump(values)
+        except PICKLING_ERRORS:
+            pickler = _CellPickler(self._registry)
+            pickler.sink.limit, pickler.checked = limit, self._value_or_stand_in
+            try:
+                pickler.dump(values)
+            except PICKLING_ERRORS as cause:
+                raise failure("pickle the values", cause) from cause
+        return pickler.sink.block_payload()
 
     def _new_pickler(self) -> ValuePickler:
         pickler = ValuePickler(self._registry)

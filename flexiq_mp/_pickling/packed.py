@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, Self, TypeGuard
 
+from flexiq_mp.stored import stored_name
+
 _BUILT_AT_ONCE = 1_024
 
 
@@ -76,6 +78,16 @@ class PackedIterable:
 
     def packed(self) -> Iterator[Packed]:
         raise NotImplementedError
+
+
+@stored_name
+class Cells(list[Any]):
+    """A list of users' objects inside a `Packed`, each of which may fail alone.
+
+    One that cannot be pickled or unpickled is read as a `LoadFailure`, on which `build` must raise.
+    """
+
+    __slots__ = ()
 
 
 def is_packed(values: object) -> TypeGuard[Packed]:

@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 from flexiq_mp._model.payloads import Payload, value_offsets
 from flexiq_mp._pickling import old_arrays
 from flexiq_mp._pickling.layout import LARGE, open_payload
-from flexiq_mp._pickling.packed import is_packed
+from flexiq_mp._pickling.packed import Cells, is_packed
 from flexiq_mp._pickling.reconstructors import reader, reconstructor
 from flexiq_mp._pickling.registry import DefinitionRegistry
 from flexiq_mp.errors import SerializationError, StoreError
@@ -106,12 +106,13 @@ def read_each(
         except PICKLING_ERRORS:
             broken.clear()
 
-    values = list(
-        _load(registry, open_payload(payload), tolerant_class or TolerantUnpickler, broken)
-    )
+    loaded = _load(registry, open_payload(payload), tolerant_class or TolerantUnpickler, broken)
+    if is_packed(loaded):
+        return loaded, broken
+    values = list(loaded)
     for at, value in enumerate(values):
         if type(value) is LoadFailure:
-            values[at], broken[at] = None, failure("unpickle the value", value.cause)
+            values[at], broken[at] = None, value.as_error()
     return values, broken
 
 
@@ -151,6 +152,8 @@ def _load(
             part = unpickler.load()
             if type(part) is range or type(part) is array or is_packed(part):
                 return part
+            if type(part) is LoadFailure:  # a whole `Packed`
+                raise part.cause
             if type(part) is tuple:
                 _load_snapshots(part[0], values, broken, getattr(unpickler, "loads", pickle.loads))
             else:
@@ -185,6 +188,9 @@ class LoadFailure:
     def __init__(self, cause: BaseException) -> None:
         self.cause = cause
 
+    def as_error(self) -> BaseException:
+        return failure("unpickle the value", self.cause)
+
 
 def _guard(opcode: bytes, taken: int | None) -> Handler:
     """Wrap an opcode's handler, so that an error or a failed input gives a `LoadFailure`."""
@@ -197,7 +203,9 @@ def _guard(opcode: bytes, taken: int | None) -> Handler:
         depth = len(self.metastack) - (taken is None)
         inputs = self.stack[-(taken or 0) :]
         lost = next(filter(None, map(self.failure_of, inputs)), None)
-        is_slice = (depth, kept) == (0, 1) and opcode in (pickle.APPEND, pickle.APPENDS)
+        is_slice = opcode in (pickle.APPEND, pickle.APPENDS) and (
+            (depth, kept) == (0, 1) or type(below[kept - 1]) is Cells
+        )
         if is_slice:
             self.stack[-(taken or 0) :] = [self.failure_of(obj) or obj for obj in inputs]
         elif not creates and kept:

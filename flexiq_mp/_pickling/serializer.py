@@ -13,7 +13,7 @@ from flexiq_mp._pickling import error_records, failures, generators
 from flexiq_mp._pickling.block_writer import BlockWriter
 from flexiq_mp._pickling.error_records import TracebackFormatter
 from flexiq_mp._pickling.packed import Packed
-from flexiq_mp._pickling.pickler import Pickler, ValuePickler, define
+from flexiq_mp._pickling.pickler import Pickler, define
 from flexiq_mp._pickling.reading import PICKLING_ERRORS, failure, read, read_each
 from flexiq_mp._pickling.registry import DefinitionRegistry, Stored, live
 from flexiq_mp._pickling.shared_arrays import SharedArrays
@@ -160,14 +160,10 @@ class Serializer:
         """Pickle one value as a payload of its own, or raise `SerializationError`."""
         return next(self.blocks([self.snapshot(value)], 0, snapshots=True)).payload
 
-    def packed_block(self, values: Packed, start: int) -> Block:
-        """Pickle packed values as one block, whatever their size."""
-        pickler = ValuePickler(self.registry)
-        try:
-            pickler.dump(values)
-        except PICKLING_ERRORS as cause:
-            raise failure("pickle the values", cause) from cause
-        return Block(start, start + len(values), start, pickler.sink.block_payload())
+    def packed_block(self, values: Packed, start: int, limit: int = sys.maxsize) -> Block:
+        """Pickle packed values as one block. Beyond `limit` bytes, raise `SizeLimitReached`."""
+        payload = BlockWriter(self.registry, False, None).whole(values, limit)
+        return Block(start, start + len(values), start, payload)
 
     def blocks_sharing_arrays(self, values: Sequence[Any], start: int) -> list[Block]:
         """Cut the user's objects into blocks, sending large arrays that recur only once."""
