@@ -38,7 +38,10 @@ def posix_only(reason):
 
 
 def linux_only(reason):
-    return _skip_if(sys.platform != "linux", reason)
+    """A mark for a test of Linux's own calls, which macOS's path does not make."""
+    from flexiq_mp._platform import USES_LINUX_CALLS
+
+    return _skip_if(not USES_LINUX_CALLS, reason)
 
 
 def not_under_wine(reason):

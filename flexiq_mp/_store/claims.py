@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Container, Sequence
 from typing import Concatenate, ParamSpec, TypeVar
 
 from flexiq_mp._model.records import ItemChunk, RunSpec
+from flexiq_mp._platform import locks
 from flexiq_mp._store import queries, runs
 from flexiq_mp._store.database import Store
 from flexiq_mp._store.transaction import Transaction
@@ -58,8 +60,11 @@ class Claim:
 
     def take(self, run: int) -> None:
         """Claim a stored run, or raise `RunBusyError`."""
-        if not self.try_take(run):
-            raise self.store.read(_busy_error, run)
+        deadline = time.monotonic() + locks.RELEASE_SECONDS
+        while not self.try_take(run):
+            if time.monotonic() >= deadline:
+                raise self.store.read(_busy_error, run)
+            time.sleep(0.02)
 
     def release(self) -> None:
         self.store.owners.release(self.run, self._token)

@@ -1,12 +1,12 @@
 """Large blocks that workers write on the store's disk, and that the caller only links."""
 
 import os
-import sys
 import zlib
 from pathlib import Path
 
 import pytest
 from faults import kit
+from support import linux_only
 
 import flexiq_mp as fq
 from flexiq_mp._model.payloads import WithPayloads
@@ -16,7 +16,7 @@ from flexiq_mp._store import blob_store
 from flexiq_mp._store.database import Store
 from flexiq_mp._store.transaction import Transaction
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has linkable files")
+pytestmark = linux_only("only Linux has linkable files")
 SIZES = [200_000, 300_000, 3_000_000]
 
 

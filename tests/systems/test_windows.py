@@ -135,6 +135,24 @@ def test_a_scanner_that_holds_the_target_for_a_moment_is_waited_for(source, monk
     assert Path("out.csv").read_bytes() == b"a\n1\n0\n"
 
 
+def test_a_run_is_taken_over_though_its_dead_owners_lock_lags(monkeypatch):
+    from flexiq_mp._platform import locks
+
+    def set_lock(descriptor, kind, start):
+        was_taken = real_set_lock(descriptor, kind, start)
+        if not was_taken:
+            owners.close()
+        return was_taken
+
+    fq.map(abs, [-1], store="job.db", run_id="job")
+    real_set_lock = locks.set_lock
+    with open("job.db-owners", "r+b") as owners:
+        assert locks.set_lock(owners.fileno(), locks.EXCLUSIVE, 1)
+        monkeypatch.setattr(locks, "set_lock", set_lock)
+        assert fq.map(abs, [-1, -2], store="job.db", run_id="job") == [1, 2]
+        assert owners.closed
+
+
 def test_every_spelling_of_a_path_is_the_same_file():
     def read(name):
         note("ran", name)

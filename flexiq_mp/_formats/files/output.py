@@ -14,14 +14,11 @@ from typing import IO
 from flexiq_mp import _platform
 from flexiq_mp._formats.files.compression import open_compressed
 from flexiq_mp._formats.files.suffixes import compression_of, numbered
-from flexiq_mp.errors import CsvError, RowsError
+from flexiq_mp.errors import RowsError
 
 COMPRESSION_BLOCK_SIZE = 256 * 1024
 WRITE_BACK_SIZE = 4 * 1024 * 1024
-
-
-class FileInUseError(CsvError):
-    """The error for a file that Windows keeps from being replaced or removed."""
+IN_USE = "it is open in another program, such as Excel, or protected"
 
 
 def is_stream(path: str) -> bool:
@@ -75,13 +72,19 @@ class Target:
                 self._sent += unsynced
 
     def commit(self) -> None:
+        if obstacle := self.try_commit():
+            raise self._error(obstacle)
+
+    def try_commit(self) -> str:
+        """Commit, and return "". If another program holds the path, say where the output went."""
         with self._as_write_errors():
             if self._compressor:
                 self._compressor.write(self._uncompressed)
                 self._compressor.close()
             self._file.flush()
-            if self._place:
-                _publish(self._file, self._place)
+            if self._place and (kept := _publish(self._file, self._place)) != self._place:
+                return f"Cannot replace {self._name}: {IN_USE}. The finished output is in {kept}."
+        return ""
 
     def commit_under_free_name(self) -> str:
         """Commit without replacing a file, by adding a number to the name. Gives the path."""
@@ -127,13 +130,13 @@ class Target:
             raise self._error(f"Cannot write {self._name}: {error.strerror or error}.") from None
 
 
-def _publish(file: IO[bytes], path: str) -> None:
-    """Give a nameless file its name in one step, and close it."""
+def _publish(file: IO[bytes], path: str) -> str:
+    """Give a nameless file its name in one step, and close it. Return the path that it got."""
     _platform.copy_access(file.fileno(), path)
     _platform.sync_file(file.fileno())
     if _platform.name_file(file.fileno(), path):
         file.close()
-        return
+        return path
     # Only a rename replaces a file, and that takes a name, if only for an instant.
     temporary = os.path.join(os.path.dirname(path), f".flexiq-mp-{secrets.token_hex(8)}")
     try:
@@ -145,25 +148,22 @@ def _publish(file: IO[bytes], path: str) -> None:
                 copy.flush()
                 _platform.sync_file(copy.fileno())
         file.close()
-        _replace(temporary, path)
+        return _replace(temporary, path)
     finally:
         with suppress(FileNotFoundError):
             _platform.retry_while_in_use(os.unlink, temporary)
 
 
-def _replace(finished: str, path: str) -> None:
-    """Move a file to `path`. If another program holds that, keep it under a name beside it."""
+def _replace(finished: str, path: str) -> str:
+    """Move a file to `path`, or beside it if another program holds that. Return where it is."""
     try:
         _platform.retry_while_in_use(os.replace, finished, path)
     except OSError as error:
         if not _platform.is_in_use(error):
             raise
-        kept = _reserve_name(path)
-        _platform.retry_while_in_use(os.replace, finished, kept)
-        raise FileInUseError(
-            f"Cannot replace {path}: it is open in another program, such as Excel, or protected."
-            f" The finished output is in {kept}."
-        ) from None
+        path = _reserve_name(path)
+        _platform.retry_while_in_use(os.replace, finished, path)
+    return path
 
 
 def _reserve_name(path: str) -> str:

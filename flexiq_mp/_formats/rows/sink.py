@@ -9,13 +9,14 @@ from typing import Any
 
 from flexiq_mp._display.text import print_notice
 from flexiq_mp._formats.base import Job
-from flexiq_mp._formats.files.output import Target, is_source, is_stream
+from flexiq_mp._formats.files.output import IN_USE, Target, is_source, is_stream
 from flexiq_mp._formats.rows import formats
 from flexiq_mp._formats.rows.formats import FORMATS
 from flexiq_mp._formats.rows.inputs import Inputs
 from flexiq_mp._formats.rows.paths import default_rejects_path, names_several
 from flexiq_mp._formats.rows.source import RowSource
 from flexiq_mp._model.payloads import DeadLetter
+from flexiq_mp._platform import is_in_use, retry_while_in_use
 
 
 class RowSink:
@@ -76,8 +77,10 @@ class RowSink:
     def commit(self) -> dict[str, Any]:
         """Put the files in place. The target comes last, so its presence means a whole run."""
         self.writer.finish()
-        rejects = self._commit_rejects()
-        self._target.commit()
+        rejects, obstacle = self._commit_rejects()
+        self._target.commit()  # Even if the rejects' path is in use, or the work would be lost.
+        if obstacle:
+            raise self._error(f"{obstacle} The target has been written.")
         source, inputs = self.source, self.source.inputs
         return {
             "rows_read": source.position - (inputs.blank if source.keeps_blanks else 0),
@@ -88,28 +91,30 @@ class RowSink:
             "rejects": rejects,
         }
 
-    def _commit_rejects(self) -> str | None:
+    def _commit_rejects(self) -> tuple[str | None, str]:
+        """Return the rejects' path, if any, and a message if another program holds that path."""
         if not (self._rejects and self._failed):
-            self._remove_stale_rejects()
-            return None
+            return None, self._remove_stale_rejects()
         self._rejects.finish()
         if not self._numbers_rejects:
-            self._rejects_target.commit()
-            return self._rejects_target.path
+            return self._rejects_target.path, self._rejects_target.try_commit()
         path = self._rejects_target.commit_under_free_name()
         print_notice(f"the rejected rows are in {path}")
-        return path
+        return path, ""
 
-    def _remove_stale_rejects(self) -> None:
+    def _remove_stale_rejects(self) -> str:
         """Remove an earlier run's rejects, which would pass for this run's."""
         if self._stale is None or is_stream(self._rejects_path):
-            return
+            return ""
         try:
             with suppress(FileNotFoundError):
-                os.unlink(self._stale)
+                retry_while_in_use(os.unlink, self._stale)
         except OSError as error:
-            message = f"Cannot remove the earlier rejects {self._stale}: {error.strerror}."
-            raise self._error(message) from None
+            failed = f"Cannot remove the earlier rejects {self._stale}"
+            if is_in_use(error):
+                return f"{failed}: {IN_USE}."
+            raise self._error(f"{failed}: {error.strerror}.") from None
+        return ""
 
     def _refuse_bad_paths(
         self, target: str, rejects: str | None, sources: Sequence[os.stat_result]
@@ -123,4 +128,4 @@ class RowSink:
 
 
 def _is_same_place(first: str, second: str) -> bool:
-    return os.path.realpath(first) == os.path.realpath(second)
+    return os.path.normcase(os.path.realpath(first)) == os.path.normcase(os.path.realpath(second))

@@ -83,7 +83,8 @@ def watch(lifeline: int) -> None:
     """
     adopt(lifeline)
     if not USES_LINUX_CALLS:
-        _start_watchdog(posix.posix_spawn, lifeline)
+        with suppress(OSError):  # There is no shell, or SIGCHLD is ignored and the wait fails.
+            _start_watchdog(posix.posix_spawn, lifeline)
         return
     unstarted = [partial(_start_watchdog, posix.posix_spawn, lifeline)]
 

@@ -44,6 +44,7 @@ def _probe_for_ofd_locks() -> bool:
 
 HAS_OFD_LOCKS = _probe_for_ofd_locks()
 SQLITE_CAN_LOSE_LOCKS = True  # It takes classic locks.
+RELEASE_SECONDS = 0.0  # A process's locks have gone by the time that anyone sees it dead.
 
 
 def set_lock(descriptor: int, kind: int, start: int, length: int = 1) -> bool:

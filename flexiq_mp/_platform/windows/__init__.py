@@ -17,9 +17,11 @@ import os
 import stat
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from flexiq_mp._platform.windows import kernel32
+
+_T = TypeVar("_T")
 
 USES_LINUX_CALLS = False
 PINS_OPEN_FILES = True
@@ -43,7 +45,7 @@ _FILE_READ_ATTRIBUTES, _SHARE_ALL = 0x80, 7
 _DACL_SECURITY_INFORMATION = 4
 _DRIVE_REMOTE = 4
 _ERROR_HANDLE_EOF = 38
-_IN_USE = 5, 32, 33, 1224  # access denied, a sharing or lock violation, and a mapped file
+_ERROR_USER_MAPPED_FILE = 1224
 _IN_USE_SECONDS = 2.0
 _WRITE_STEP = 1 << 20
 
@@ -117,22 +119,20 @@ def copy_access(descriptor: int, model: str) -> None:
 
 
 def is_in_use(error: OSError) -> bool:
-    """Tell whether a file could not be replaced or removed because some program has it open."""
-    return getattr(error, "winerror", None) in _IN_USE
+    """Tell whether a file may have been refused because some program has it open."""
+    return isinstance(error, PermissionError) or error.winerror == _ERROR_USER_MAPPED_FILE
 
 
-def retry_while_in_use(change: Callable[..., object], *paths: str) -> None:
-    """Call `change(*paths)`, again for a while if a scanner or an indexer holds one of them."""
+def retry_while_in_use(call: Callable[..., _T], *arguments: object) -> _T:
+    """Call a function of files, again for a while if a scanner or an indexer holds one of them."""
     deadline = time.monotonic() + _IN_USE_SECONDS
     while True:
         try:
-            change(*paths)
+            return call(*arguments)
         except OSError as error:
             if not is_in_use(error) or time.monotonic() > deadline:
                 raise
-            time.sleep(0.02)
-        else:
-            return
+        time.sleep(0.02)
 
 
 def temporary_room() -> int:
@@ -195,7 +195,7 @@ def allow_descriptors(count: int) -> None:
 
 def open_private(path: str | os.PathLike[str], flags: int) -> int:
     """Open a file for bytes. If it is new, it has the permissions of its folder."""
-    return os.open(path, flags | os.O_BINARY)
+    return retry_while_in_use(os.open, path, flags | os.O_BINARY)
 
 
 def read_at(descriptor: int, size: int, offset: int) -> bytes:
@@ -262,7 +262,7 @@ def sync_file(descriptor: int) -> None:
 def sync_path(path: str) -> None:
     """Wait until a file's content is on disk. NTFS journals a folder's names by itself."""
     if not os.path.isdir(path):
-        with open(path, "r+b", buffering=0) as file:  # Only a writer may sync.
+        with open(path, "r+b", buffering=0, opener=open_private) as file:  # Only a writer may sync.
             sync_file(file.fileno())
 
 

@@ -24,6 +24,7 @@ T = TypeVar("T")
 SHARED, EXCLUSIVE, UNLOCKED = 1, 3, 0  # `LockFileEx`'s flags, with the one for not waiting
 HAS_OFD_LOCKS = True
 SQLITE_CAN_LOSE_LOCKS = False
+RELEASE_SECONDS = 0.5  # Windows may take a moment to drop the locks of a process that has died.
 _FIRST_BYTE = 1 << 48
 _ERROR_LOCK_VIOLATION = 33
 _MAX_PROBE_SECONDS = 1.0
