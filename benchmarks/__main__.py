@@ -12,12 +12,13 @@ from benchmarks import against, page, terminal
 from benchmarks.cases import OURS, Case, Contender, Suite
 from benchmarks.figures import Figures, describe_machine, load
 from benchmarks.measure import Bench
-from benchmarks.suites import cluster, cores, folds, growth, reruns, speed, sweep
+from benchmarks.suites import cluster, cores, data, folds, growth, reruns, speed, sweep
 
 SUITES = [
     speed.SUITE,
     growth.SUITE,
     reruns.SUITE,
+    data.SUITE,
     folds.SUITE,
     cores.SUITE,
     cluster.SUITE,

@@ -157,3 +157,4 @@ class OpenFiles(NamedTuple):
     adapter: Callable[[Any], Adapter]  # It is pickled for the workers.
     sink: Sink | None  # None if the results go to the caller
     close: Callable[[], object]  # also drops an output that was not committed
+    is_streamed: bool = True  # Each result is passed on as soon as it is there.

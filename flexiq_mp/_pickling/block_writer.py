@@ -97,10 +97,12 @@ class BlockWriter:
             yield from self.cut(checked, origin + at, range(len(checked)))
             at += len(checked)
 
-    def whole(self, values: Packed, limit: int) -> Payload:
+    def whole(self, values: Packed, limit: int, *, on_disk: bool = False) -> Payload:
         """Pickle packed values. Beyond `limit` bytes, this raises `SizeLimitReached`."""
         pickler = self._new_pickler()
         pickler.sink.limit = limit
+        if on_disk:
+            pickler.sink.max_inline = 0
         try:
             pickler.dump(values)
         except PICKLING_ERRORS:

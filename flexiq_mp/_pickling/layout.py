@@ -58,7 +58,16 @@ class Destination(Protocol):
 class PickleBuffers:
     """Collects a pickler's output without copying it."""
 
-    __slots__ = ("buffers", "chunks", "destination", "exempt", "limit", "owners", "size")
+    __slots__ = (
+        "buffers",
+        "chunks",
+        "destination",
+        "exempt",
+        "limit",
+        "max_inline",
+        "owners",
+        "size",
+    )
 
     def __init__(self, destination: Destination | None = None) -> None:
         self.destination = destination
@@ -66,6 +75,7 @@ class PickleBuffers:
         self.buffers: list[memoryview] = []
         self.size = 0
         self.limit = sys.maxsize
+        self.max_inline = _MAX_INLINE_BYTES
         self.owners: list[object] = []  # of the buffers
         self.exempt: Sequence[object] = ()  # owners whose buffers do not count against the limit
 
@@ -120,7 +130,7 @@ class PickleBuffers:
         return self.payload()
 
     def _needs_blob(self) -> bool:
-        return bool(self.buffers) or self.size > _MAX_INLINE_BYTES
+        return bool(self.buffers) or self.size > self.max_inline
 
     def _blob_pieces(self) -> list[Chunk]:
         lengths = [sum(map(len, self.chunks)), *map(len, self.buffers)]

@@ -160,9 +160,14 @@ class Serializer:
         """Pickle one value as a payload of its own, or raise `SerializationError`."""
         return next(self.blocks([self.snapshot(value)], 0, snapshots=True)).payload
 
-    def packed_block(self, values: Packed, start: int, limit: int = sys.maxsize) -> Block:
-        """Pickle packed values as one block. Beyond `limit` bytes, raise `SizeLimitReached`."""
-        payload = BlockWriter(self.registry, False, None).whole(values, limit)
+    def packed_block(
+        self, values: Packed, start: int, limit: int = sys.maxsize, *, on_disk: bool = False
+    ) -> Block:
+        """Pickle packed values as one block. Beyond `limit` bytes, raise `SizeLimitReached`.
+
+        With `on_disk`, even a small one takes no memory.
+        """
+        payload = BlockWriter(self.registry, False, None).whole(values, limit, on_disk=on_disk)
         return Block(start, start + len(values), start, payload)
 
     def blocks_sharing_arrays(self, values: Sequence[Any], start: int) -> list[Block]:

@@ -20,7 +20,7 @@ from flexiq_mp._runs.read_ahead import ResultReleaser
 from flexiq_mp._runs.spec import RunBuilder
 
 _SCANS_PER_SLOT = 4
-_PATIENCE_SECONDS = 0.5
+_PATIENCE_SECONDS = 1.0
 
 
 def describe_run(builder: RunBuilder, blob_folder: str) -> RunBuilder:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from flexiq_mp._ipc.messages import TaskSpec
 from flexiq_mp._model.payloads import Block, NodeResults
 from flexiq_mp._model.references import replace_references
+from flexiq_mp._pickling.packed import PackedIterable
 from flexiq_mp._pickling.results import gather_values
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._worker.call_shapes import awaited, finished
@@ -17,6 +18,8 @@ from flexiq_mp.errors import WorkflowError
 
 if TYPE_CHECKING:
     from flexiq_mp._worker.file_tracker import FileTracker
+
+_MAX_PARTS_IN_MEMORY = 8 << 20
 
 
 def call_step(
@@ -91,6 +94,9 @@ def _split_into_parts(
     if not is_list_like(value):
         return value, f"it is of type {type(value).__name__}, and a list is needed"
     too_many = f"it has more than max_children={limit} items"
+    if isinstance(value, PackedIterable):
+        packed = _packed_parts(serializer, value, limit)
+        return value, too_many if packed is None else packed
     if isinstance(value, list | tuple | range):
         if value[limit : limit + 1]:
             return value, too_many
@@ -103,6 +109,18 @@ def _split_into_parts(
     if is_used_up:
         value = [item for block in parts for item in serializer.unpack(block)[0]]
     return value, parts
+
+
+def _packed_parts(serializer: Serializer, value: PackedIterable, limit: int) -> list[Block] | None:
+    """Return the blocks, of which only the first are in memory, or None beyond `limit` items."""
+    parts: list[Block] = []
+    count = size = 0
+    for values in value.packed():
+        parts.append(serializer.packed_block(values, count, on_disk=size > _MAX_PARTS_IN_MEMORY))
+        count, size = parts[-1].stop, size + parts[-1].payload.size
+        if count > limit:
+            return None
+    return parts
 
 
 def is_list_like(value: Any) -> bool:

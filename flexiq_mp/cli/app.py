@@ -10,7 +10,7 @@ import click
 
 from flexiq_mp import __version__
 from flexiq_mp._platform import is_broken_pipe
-from flexiq_mp.cli import csv, inspect, manage
+from flexiq_mp.cli import inspect, manage, rows
 from flexiq_mp.cli.messages import DONE, report_error
 from flexiq_mp.errors import FlexiqError
 
@@ -30,7 +30,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        csv.csv,
+        *(rows.rows, rows.csv),
         *(inspect.runs, inspect.status, inspect.failures, inspect.report),
         *(manage.cancel, manage.delete, manage.prune),
         *(manage.resume, manage.worker),
@@ -41,7 +41,7 @@ class _Commands(click.Group):
 )
 @click.version_option(__version__, message="flexiq-mp %(version)s")
 def commands() -> None:
-    """Run a Python function over CSV files in parallel, and inspect, resume and serve runs."""
+    """Run a Python function over rows of files in parallel, and inspect, resume and serve runs."""
 
 
 def execute() -> int:

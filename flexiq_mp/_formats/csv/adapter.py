@@ -94,13 +94,18 @@ class RowTask(Adapter):
                 starts_with_record = False
             if not starts_with_record:
                 return output(result)
-            added = join_cells(values[width:], mark)
-            line = f"{record}{mark}{added}\n" if len(values) > width else record + "\n"
-            if may_hold_formula(added if records_are_harmless else line) and has_formula(values):
+            line, is_suspect = record, not records_are_harmless
+            for value in values[width:]:
+                if type(value) is float or type(value) is int:
+                    line = f"{line}{mark}{value!r}"
+                else:
+                    cell = join_cells((value,), mark)
+                    line, is_suspect = f"{line}{mark}{cell}", is_suspect or may_hold_formula(cell)
+            if is_suspect and may_hold_formula(line) and has_formula(values):
                 return output(result)
             if [*result] != usual_keys:
                 usual_meta, usual_keys = meta_of(tuple(result), 1, 0), [*result]
-            return usual_meta, line.encode()
+            return usual_meta, (line + "\n").encode()
 
         return call
 

@@ -6,6 +6,8 @@ worker, whatever came before it, and equals a stored record only if both read th
 """
 
 import re
+from collections.abc import Callable
+from functools import partial
 
 from flexiq_mp._formats.csv.formatting import quoted
 from flexiq_mp._formats.csv.syntax import QUOTED
@@ -33,14 +35,14 @@ class RecordCutter:
         quotes = rf'"(?<![^{ends}"]")[^"]*+"'
         tidy = rf'[^"\r\n]*+(?:{quotes}(?:{mark}[^"\r\n]*+|(?=["\r\n]))|(?!))*+'
         general = rf"(?:{cell}{mark}|(?!))*+{cell}"
-        self._records = re.compile(rf"((?:{tidy}|{general})(?=[\r\n])|(?s:.+))(?:\r\n?|\n)?")
+        self._records = _when_needed(rf"((?:{tidy}|{general})(?=[\r\n])|(?s:.+))(?:\r\n?|\n)?")
 
         start, stray = rf'(?<![^{ends}]){padding}(?=")', rf"(?P<stray>{bare})"
         closed = rf"(?P<closed>{QUOTED}){spaces}(?=[{ends}])"
         still_open = r'(?P<open>(?:"[^"]*+"|(?!))*+"[^"]*+\Z)'
-        self._cells = re.compile(rf"{start}(?:{closed}|{still_open}|{stray})")
-        self._last_cells = re.compile(rf"{start}(?:{closed}|{stray})")
-        self._unquoted_cells = re.compile(start + stray)
+        self._cells = _when_needed(rf"{start}(?:{closed}|{still_open}|{stray})")
+        self._last_cells = _when_needed(rf"{start}(?:{closed}|{stray})")
+        self._unquoted_cells = _when_needed(start + stray)
         # A search that starts with a literal rules out most text much faster than those above.
         self._may_start_cell = re.compile(rf'"(?<![^\s{mark}]")(?<![^\s{mark}][^\S{ends}]")')
 
@@ -58,7 +60,7 @@ class RecordCutter:
             return cut_lines(text)
         cells = self._last_cells if is_last else self._cells
         if self.uses_quotes is None:
-            first = self._may_start_cell.search(text) and cells.search(text, 0, _lines_end(text))
+            first = self._may_start_cell.search(text) and cells().search(text, 0, _lines_end(text))
             if not first:
                 return cut_lines(text)
             self._decide(first, line + count_line_ends(text[: first.start()]))
@@ -75,7 +77,7 @@ class RecordCutter:
 
     def open_quote_at(self, rest: str) -> int | None:
         """Find the cell of an unfinished record whose quote is still open, if any."""
-        return next((cell.start() for cell in self._cells.finditer(rest) if cell["open"]), None)
+        return next((cell.start() for cell in self._cells().finditer(rest) if cell["open"]), None)
 
     def _decide(self, first: re.Match[str], line: int) -> None:
         """Decide from the first cell that starts with a quote whether the file uses quoting."""
@@ -86,10 +88,10 @@ class RecordCutter:
 
     def _cut_well_formed(self, text: str) -> tuple[list[str], str]:
         # The added letter makes sure that the last match is the unfinished rest.
-        records = self._records.findall(text + "x")
+        records = self._records().findall(text + "x")
         return records, records.pop()[:-1]
 
-    def _quote_strays(self, cells: re.Pattern[str], text: str, start: int, line: int) -> str:
+    def _quote_strays(self, cells: Callable[[], re.Pattern[str]], text: str, start: int, line: int) -> str:
         """Return the text from `start` on, with the stray cells of its whole lines quoted."""
 
         def rewrite(cell: re.Match[str]) -> str:
@@ -100,9 +102,14 @@ class RecordCutter:
             return quoted(cell["stray"].rstrip() if self._trim else cell["stray"])
 
         end = _lines_end(text)
-        return cells.sub(rewrite, text[start:end]) + text[end:]
+        return cells().sub(rewrite, text[start:end]) + text[end:]
 
 
 def _lines_end(text: str) -> int:
     """Return the position after the last line end, or 0."""
     return max(text.rfind("\n"), text.rfind("\r")) + 1
+
+
+def _when_needed(pattern: str) -> Callable[[], re.Pattern[str]]:
+    """Put off compiling, which takes longer than to read a small file. `re` has a cache."""
+    return partial(re.compile, pattern)

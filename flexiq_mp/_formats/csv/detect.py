@@ -350,7 +350,7 @@ def _titles_as_wide_as_table(rows: list[SampleRow]) -> int:
     """
     for position, row in enumerate(rows[1:-1], 1):
         above, below = rows[:position], rows[position + 1 :]
-        if not all(title.is_prose or title.filled == 1 for title in above) or row.has_figures:
+        if not (above[-1].is_prose or above[-1].filled == 1) or row.has_figures:
             break
         if row.is_prose or row.filled < rows[0].filled or row.is_comment:
             continue

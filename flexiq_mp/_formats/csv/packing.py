@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 import re
+from itertools import repeat
 from typing import Self
 
 from flexiq_mp._formats.csv.cutting import RecordCutter
 from flexiq_mp._formats.csv.rows import CsvRows, Layout, cell_splitter
-from flexiq_mp._formats.files.text_rows import Segment, count_line_ends, segment_without
+from flexiq_mp._formats.files.text_rows import Segment, count_line_ends, encoded, segment_without
 from flexiq_mp.errors import CsvError
 
 FENCE = "```"  # Markdown's, around a table that was copied from a chat or a page.
@@ -26,6 +27,8 @@ class CsvPacker:
         self._is_fenced = is_fenced
 
     def pack(self, text: str, line: int, *, is_last: bool = False) -> Segment:
+        if segment := self._pack_tidy(text):
+            return segment
         records, rest = self.cutter.cut(text, line, is_last=is_last)
         lines = count_line_ends(text) - count_line_ends(rest)
         return self.pack_records(records)._replace(lines=lines, rest=rest)
@@ -95,3 +98,36 @@ class CsvPacker:
         if theirs.stray_line and not ours.stray_line:
             ours.stray_line = theirs.stray_line + line - 1
         return True
+
+    def _pack_tidy(self, text: str) -> Segment | None:
+        """Pack a text in which every quote belongs to a quoted cell, or else return None.
+
+        That is most text, and a few passes over it all are much quicker than one step a record.
+        """
+        cutter, end = self.cutter, text.rfind("\n") + 1
+        whole, rest, mark = text[:end], text[end:], re.escape(cutter.delimiter)
+        if not whole or "\r" in rest or "\0" in whole or self._is_fenced:
+            return None
+        parts = whole.split('"')
+        if parts[1:] and (cutter.uses_quotes is None or cutter.is_quoting_off):
+            return None
+        outside = '"'.join(parts[::2])  # in which one quote stands for each quoted stretch
+        if "\r" in outside:
+            outside = outside.replace("\r\n", "\n")
+        other = rf'[^{mark}\n"]'
+        if (
+            len(parts) % 2 == 0
+            or "\r" in outside
+            or re.search(rf'"(?:{other}|(?<={other}"))', outside)
+        ):
+            return None
+        parts[::2] = outside.replace("\n", "\0").split('"')
+        joined = '"'.join(parts)
+        lines = count_line_ends(whole)
+        if re.search(rf'\0[\s"{mark}]*+\0', "\0" + joined):  # A row may be blank.
+            return self.pack_records(joined.split("\0")[:-1])._replace(lines=lines, rest=rest)
+        marks = list(map(str.count, outside.split("\n")[:-1], repeat(cutter.delimiter)))
+        enough = len(self.layout["columns"]) - 1
+        padded = sum(count < enough for count in marks) if min(marks) < enough else 0
+        rows = CsvRows(self.layout, (encoded(joined[:-1]), "\0", len(marks)))
+        return Segment(rows, 0, lines, rest, padded=padded)

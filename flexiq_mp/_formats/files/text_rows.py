@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from array import array
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, count
+from itertools import accumulate, count, repeat
 from operator import add
 from pickle import PickleBuffer
 from typing import Any, NamedTuple, Self
@@ -34,7 +34,9 @@ def cut_lines(text: str) -> tuple[list[str], str]:
 
 def line_offsets(records: Sequence[str]) -> list[int]:
     """Return how many lines each of these adjacent records starts below the first."""
-    inner = accumulate(map(count_line_ends, records), initial=0)
+    has_returns = _LONE_RETURN.search("\0".join(records))
+    ends = map(count_line_ends, records) if has_returns else map(str.count, records, repeat("\n"))
+    inner = accumulate(ends, initial=0)
     return list(map(add, inner, range(len(records))))
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from flexiq_mp._display.text import print_notice
 from flexiq_mp._formats.files.suffixes import numbered, other_format_of, split_name
+from flexiq_mp._formats.rows.formats import FORMATS, WRITING, format_of_suffix
 from flexiq_mp._formats.rows.paths import default_rejects_path
 from flexiq_mp._model.options import StrPath, checked_path
 from flexiq_mp.errors import OptionError
@@ -34,15 +35,20 @@ class OutputPaths(NamedTuple):
 
 @public
 def plan_outputs(
-    sources: Iterable[StrPath], folder: StrPath, rejects_folder: StrPath | None = None
+    sources: Iterable[StrPath],
+    folder: StrPath,
+    rejects_folder: StrPath | None = None,
+    *,
+    target_format: str | None = None,
 ) -> list[OutputPaths]:
-    """Name an output and a file of rejects in `folder` for each CSV file, and create the folder.
+    """Name an output and a file of rejects in `folder` for each file, and create the folder.
 
     An output has its input's name, with a number if another input has that too. If one would
     replace an input, this raises `OptionError`.
 
     Options:
         rejects_folder: Another folder for the rejects.
+        target_format: The format whose suffix the outputs get. By default each input's own.
 
     Example:
         import glob
@@ -56,15 +62,18 @@ def plan_outputs(
         [checked_path("a source", each) for each in sources],
         checked_path("folder", folder),
         None if rejects_folder is None else checked_path("rejects_folder", rejects_folder),
+        target_format and WRITING["target_format"].check("target_format", target_format),
     )
 
 
-def _plan(sources: Sequence[str], folder: str, rejects_folder: str | None) -> list[OutputPaths]:
+def _plan(
+    sources: Sequence[str], folder: str, rejects_folder: str | None, target_format: str | None
+) -> list[OutputPaths]:
     if "-" in (*sources, folder, rejects_folder):
         raise OptionError("'-' works with one input and one output, not with a folder of outputs")
     rejects_folder = rejects_folder or folder
     taken: set[str] = set()
-    names = _distinct([_output_name(source) for source in sources], taken)
+    names = _distinct([_output_name(source, target_format) for source in sources], taken)
     # Joined to the folder first, so that a file named "-" is not taken for standard output.
     defaults = [default_rejects_path(os.path.join(folder, name)) for name in names]
     rejects_names = _distinct([*map(_name_of, defaults)], taken)
@@ -76,7 +85,7 @@ def _plan(sources: Sequence[str], folder: str, rejects_folder: str | None) -> li
     for each in (folder, rejects_folder):
         _make_folder(each)
     for job in jobs:
-        if _name_of(job.target) != _output_name(job.source):
+        if _name_of(job.target) != _output_name(job.source, target_format):
             print_notice(f"{job.source} goes to {job.target}, as another input has its name")
     return jobs
 
@@ -85,10 +94,13 @@ def _name_of(path: str) -> str:
     return os.path.basename(os.path.abspath(path))
 
 
-def _output_name(source: str) -> str:
-    """The input's name, but with .csv for another format's suffix, as text exports often have."""
-    stem, _, compression = split_name(name := _name_of(source))
-    return f"{stem}.csv{compression}" if other_format_of(name) else name
+def _output_name(source: str, target_format: str | None) -> str:
+    """The input's name, but with .csv for a foreign suffix, as text exports often have."""
+    stem, suffix, compression = split_name(name := _name_of(source))
+    if not (target_format or other_format_of(name)):
+        return name
+    wanted = FORMATS[target_format or format_of_suffix(name) or "csv"].suffixes
+    return name if suffix.lower() in wanted else f"{stem}{wanted[0]}{compression}"
 
 
 def _distinct(names: Sequence[str], taken: set[str]) -> list[str]:

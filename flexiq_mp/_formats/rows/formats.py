@@ -102,12 +102,19 @@ def refuse_unused(job: Mapping[str, Any], known: Mapping[str, Option], used: Ite
             raise OptionError(f"{name} does not apply to {formats[0].title}")
 
 
+def format_of_suffix(path: str) -> str | None:
+    """Return the name of the format that a source of this name has."""
+    suffix = split_name(path)[1].lower()
+    names = (
+        name for name, each in FORMATS.items() if suffix in each.suffixes + each.input_suffixes
+    )
+    return next(names, None)
+
+
 def source_format(path: str, given: str | None) -> str:
     """Return the name of the format in which to read a file."""
-    suffix = split_name(path)[1].lower()
-    for name, each in FORMATS.items():
-        if name == given or (not given and suffix in each.suffixes + each.input_suffixes):
-            return name
+    if name := given or format_of_suffix(path):
+        return name
     raise RowsError(
         f"Cannot tell the format of {'standard input' if path == '-' else path} from its name. "
         f"Give format= (--format): one of {', '.join(map(repr, FORMATS))}."

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from flexiq_mp._formats.base import Job, OpenFiles
+from flexiq_mp._formats.files.output import is_stream
 from flexiq_mp._formats.rows import formats, paths
 from flexiq_mp._formats.rows.formats import READING, WRITING
 from flexiq_mp._formats.rows.inputs import Inputs
@@ -81,7 +82,8 @@ class FileJob:
             files.callback(source.close)
             if sink:
                 sink.source = source
-                return OpenFiles(source, sink.writer.adapter, sink, files.pop_all().close)
+                close, is_streamed = files.pop_all().close, is_stream(job["target"])
+                return OpenFiles(source, sink.writer.adapter, sink, close, is_streamed)
             from flexiq_mp._formats.csv.adapter import ValueTask
 
             return OpenFiles(source, ValueTask, None, files.pop_all().close)

@@ -1,4 +1,4 @@
-"""Runs one CSV file, or several as separate requests, and tells how it went."""
+"""Runs one file job, or several as separate requests, and tells how it went."""
 
 from __future__ import annotations
 
@@ -18,12 +18,10 @@ from flexiq_mp.errors import RunBusyError, RunMismatchError
 _FILES_WATCHED = 16  # Files start in order, so later ones have no rows to count yet.
 
 
-def run_one(
-    executor: fq.Executor, fn: Callable[..., Any], source: str, target: str, options: dict[str, Any]
-) -> int:
+def run_one(call: Callable[[], fq.RowsReport]) -> int:
     began = time.monotonic()
     try:
-        report = fq.map_csv(fn, source, target, executor=executor, **options)
+        report = call()
     except BrokenPipeError:
         raise
     except BaseException as error:
@@ -35,11 +33,11 @@ def run_one(
 class FileJobs:
     """Several files. Whatever befalls one leaves the others alone."""
 
-    def __init__(self, executor: fq.Executor, progress: bool | None) -> None:
-        self._executor = executor
+    def __init__(self, submit: Callable[..., fq.Run], progress: bool | None) -> None:
+        self._submit_job = submit
         self._bars = Bars(progress, "row")
         self._open: deque[tuple[fq.OutputPaths, fq.Run]] = deque()
-        self._reports: list[fq.CsvReport] = []
+        self._reports: list[fq.RowsReport] = []
         self._code = DONE
 
     def run(
@@ -68,7 +66,7 @@ class FileJobs:
         if options["run_id"] is not None:
             own["run_id"] = f"{options['run_id']}/{escape_controls(os.path.basename(job.target))}"
         try:
-            run = self._executor.submit_csv(fn, job.source, job.target, **options | own)
+            run = self._submit_job(fn, job.source, job.target, **options | own)
         except (RunBusyError, RunMismatchError) as error:
             self._code = max(self._code, report_error(error, job.source))
         else:
