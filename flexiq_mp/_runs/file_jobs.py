@@ -113,9 +113,7 @@ def run_stored_job(manager: Manager, session: RunSession) -> None:
             driver = MapDriver(
                 manager, session, files.source, record.name, Bars(False), lazy=True, keeps_all=True
             )
-            driver.start(
-                for_writing(session.config, files)
-            )
+            driver.start(for_writing(session.config, files))
             assert files.sink
             summary = write_results(
                 driver,

@@ -312,3 +312,15 @@ def test_rows_run_on_a_dask_cluster(cli, write):
     ) as cluster:
         command = ["csv", "job.py:parent", "-", "-o", "-", "--dask", cluster.scheduler_address]
         assert cli(*command, input=numbers(1))[0] == f"parent\n{os.getpid()}\n"
+
+
+def test_rows_joins_files_and_converts_pipes_and_folders(cli, write):
+    write("a.jsonl", '{"n": 1, "x": 0}\n')
+    write("b.tsv", 'n\tx\n"2"\t0\n')
+    one = "rows", "builtins:dict", "--usecols", "n", "--workers", "0"
+    cli(*one, "a.jsonl", "*.tsv", "--no-quoting", "-o", "all.jsonl")
+    assert Path("all.jsonl").read_bytes() == b'{"n":1}\n{"n":"\\"2\\""}\n'
+    out, _ = cli(*one, "-", "-o", "-", "--format", "jsonl", input='{"n": 3}\n')
+    assert out == '{"n":3}\n'
+    cli(*one, "a.jsonl", "b.tsv", "-o", "out/", "--target-format", "csv")
+    assert [Path("out", name).read_bytes() for name in ("a.csv", "b.csv")] == [b"n\n1\n", b"n\n2\n"]

@@ -91,7 +91,9 @@ class RecordCutter:
         records = self._records().findall(text + "x")
         return records, records.pop()[:-1]
 
-    def _quote_strays(self, cells: Callable[[], re.Pattern[str]], text: str, start: int, line: int) -> str:
+    def _quote_strays(
+        self, cells: Callable[[], re.Pattern[str]], text: str, start: int, line: int
+    ) -> str:
         """Return the text from `start` on, with the stray cells of its whole lines quoted."""
 
         def rewrite(cell: re.Match[str]) -> str:

@@ -16,6 +16,7 @@ from flexiq_mp._formats.jsonl.rows import import_msgspec
 from flexiq_mp._ipc.messages import Adapter
 from flexiq_mp.errors import RowsError
 
+_REFUSALS = TypeError, ValueError, RecursionError
 _NOT_FINITE = {"nan": b"NaN", "inf": b"Infinity", "-inf": b"-Infinity"}
 
 
@@ -38,7 +39,7 @@ class JsonTask(Adapter):
             if isinstance(result, dict) and result:
                 try:
                     line = encode(result)
-                except (TypeError, ValueError):
+                except _REFUSALS:
                     return 1, line_of(result)
                 # `find` is several times quicker than `in`, which first tries for an integer.
                 return 1, line + b"\n" if line.find(b"null") < 0 else line_of(result, line)
@@ -52,7 +53,7 @@ class JsonTask(Adapter):
 
     def _line_of(self, row: Mapping[Any, Any], line: bytes = b"") -> bytes:
         """Encode a row, or check a `line` for it. msgspec writes NaN and infinity as null."""
-        with contextlib.suppress(TypeError, ValueError):
+        with contextlib.suppress(*_REFUSALS):
             line = line or self._encode(row)
             if line.find(b"null") < 0 or self._decode(line) == row:
                 return line + b"\n"
