@@ -24,7 +24,7 @@ from flexiq_mp._model.payloads import DeadLetter
 from flexiq_mp._model.records import NodeKind, RunKind
 from flexiq_mp._model.status import Failure
 from flexiq_mp._runs.driver import MapDriver
-from flexiq_mp._runs.file_jobs import error_handling, for_writing, write_results
+from flexiq_mp._runs.file_jobs import error_handling, write_results
 from flexiq_mp._runs.result_buffer import Results
 from flexiq_mp._runs.spec import RunBuilder
 
@@ -204,8 +204,6 @@ class Call:
         config = builder.config(
             wants_results=True, awaits_consumer=True, adapter=adapter, allows_trial=allows_trial
         )
-        if self._files and self._files.sink:
-            config = for_writing(config, self._files)
         self._driver.start(config, ordered=ordered, failures_first=failures_first)
         return self._driver
 

@@ -60,6 +60,7 @@ class Source:
     total: int | None = None
     is_quick = True  # False while reading keeps the caller waiting
     is_in_memory = False  # All its items can be read at once, and read again.
+    is_bulk = False  # Nobody waits for single results, so its items may go in larger steps.
     settings: Mapping[str, Any] = {}  # for the run to store
     form: ResultForm | None = None  # for `last_run()`
 
@@ -157,4 +158,3 @@ class OpenFiles(NamedTuple):
     adapter: Callable[[Any], Adapter]  # It is pickled for the workers.
     sink: Sink | None  # None if the results go to the caller
     close: Callable[[], object]  # also drops an output that was not committed
-    is_streamed: bool = True  # Each result is passed on as soon as it is there.

@@ -23,7 +23,7 @@ class ErrorReport:
         name: Such as "square[2]", or the step's name, or the run's id.
         step: The step's name, or None for the run as a whole.
         index: The item's index, or None for a plain step and for a whole.
-        place: A CSV row's file and line, a frame's row label or a group's key. Otherwise None.
+        place: A row's file and line, a frame's row label or a group's key. Otherwise None.
         item: A short repr of the item, or None.
         attempts: How often the item was tried.
         error, message, traceback: The exception's type, its text, and where it was raised.

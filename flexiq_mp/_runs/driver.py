@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import errno
 import os
 import time
@@ -31,6 +32,7 @@ from flexiq_mp._store.claims import Claim
 from flexiq_mp.errors import FlexiqError, SerializationError, StoreError
 
 _MIN_PORTION, _PORTION_GROWTH = 2_048, 3
+_BULK_SCALE = 3
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT
 _MIN_ROOM = 64 << 20
 
@@ -166,6 +168,9 @@ class MapDriver:
         if config.awaits_consumer:
             note_consumer(session)
         self._show_progress()
+        if source.is_bulk:
+            self._read_ahead.scale = _BULK_SCALE
+            config = dataclasses.replace(config, batch_seconds=_BULK_SCALE * config.batch_seconds)
         self._manager.start(session, config)
         if source.is_exhausted and not is_sealed:
             self.add_items(ItemChunk(last=True))

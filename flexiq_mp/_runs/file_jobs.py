@@ -7,9 +7,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from flexiq_mp._coordinator.session import RunConfig, RunSession
+from flexiq_mp._coordinator.session import RunSession
 from flexiq_mp._display.progress import Bars
-from flexiq_mp._formats.base import Job, OpenFiles, Sink
+from flexiq_mp._formats.base import Job, Sink
 from flexiq_mp._formats.registry import format_of
 from flexiq_mp._model.payloads import DeadLetter
 from flexiq_mp._model.records import RunRecord
@@ -19,17 +19,6 @@ from flexiq_mp._runs.result_buffer import Results
 from flexiq_mp._store import kept, queries, runs
 from flexiq_mp._store.claims import Claim
 from flexiq_mp.errors import FlexiqError, NotRunError, OptionError
-
-_BATCH_SECONDS = 0.15
-
-
-def for_writing(config: RunConfig, files: OpenFiles) -> RunConfig:
-    """Configure a job with a target. Where nobody waits for single rows, batches are longer."""
-    is_streamed = files.is_streamed or not files.source.is_quick
-    seconds = config.batch_seconds if is_streamed else _BATCH_SECONDS
-    return dataclasses.replace(
-        config, adapter=files.adapter, wants_results=True, batch_seconds=seconds
-    )
 
 
 def error_handling(on_error: str, job: Job) -> dict[str, bool]:
@@ -113,7 +102,9 @@ def run_stored_job(manager: Manager, session: RunSession) -> None:
             driver = MapDriver(
                 manager, session, files.source, record.name, Bars(False), lazy=True, keeps_all=True
             )
-            driver.start(for_writing(session.config, files))
+            driver.start(
+                dataclasses.replace(session.config, adapter=files.adapter, wants_results=True)
+            )
             assert files.sink
             summary = write_results(
                 driver,

@@ -24,6 +24,7 @@ class ReadAhead:
     def __init__(self, *, counts_results: bool) -> None:
         self._counts_results = counts_results
         self.group_size = 1
+        self.scale = 1  # of the budget for each slot
         self._batch_size: int | None = None
         self._item_bytes = self._result_bytes = 1.0
 
@@ -51,7 +52,7 @@ class ReadAhead:
             wanted = _MIN_PER_SLOT
         else:
             wanted = max(_BATCHES_PER_SLOT * self._batch_size, _SLOW_ITEMS_PER_SLOT)
-        budget = min(_BYTES_PER_SLOT, _MAX_BYTES / max(slots, 1))
+        budget = min(self.scale * _BYTES_PER_SLOT, _MAX_BYTES / max(slots, 1))
         affordable = int(budget / (self._item_bytes + self._result_bytes))
         limit = slots * max(_MIN_PER_SLOT * self.group_size, min(wanted, affordable, _MAX_PER_SLOT))
         room = limit - outstanding

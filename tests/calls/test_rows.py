@@ -13,6 +13,8 @@ from support import KILLED, note, notes, run_script, wait_for_file
 
 import flexiq_mp as fq
 from flexiq_mp._formats.files import ranges, text_reader
+from flexiq_mp._formats.rows.source import RowSource
+from flexiq_mp._model.records import INPUT_FORM
 
 SUFFIXES = ["csv", "jsonl"]
 NOTES = ["plain", "a, b", 'a "b"', "two\nlines", '",\n"', "é\r\n"]
@@ -292,3 +294,30 @@ def test_a_killed_job_resumes_to_the_same_bytes():
     assert len(notes("second")) == 1
     for ending in ".jsonl.gz", ".rejects.jsonl.gz":
         assert Path("cut" + ending).read_bytes() == Path("whole" + ending).read_bytes()
+
+
+def test_a_run_of_format_1_keeps_its_blank_rows_as_items(monkeypatch):
+    def task(row):
+        note("ran", row["id"])
+        assert row["id"] != "2" or os.path.exists("mended")
+        return {"draw": random.random(), **row}
+
+    def call(**options):
+        return fq.map_csv(task, "in.csv", "out.csv", seed=1, run_id="r", workers=0, **options)
+
+    def as_in_format_1(source, *args, **options):
+        create(source, *args, **options)
+        source.follow({INPUT_FORM: {"the header": "", **source._fingerprint[INPUT_FORM]}})
+
+    Path("in.csv").write_bytes(b"id,x\n\n1,a\n,\n2\n")
+    create = RowSource.__init__
+    with monkeypatch.context() as patch:
+        patch.setattr(RowSource, "__init__", as_in_format_1)
+        call(on_error="collect")
+    first = Path("out.csv").read_bytes()
+    assert [(each.index, each.place) for each in fq.last_run().failures()] == [
+        (3, "in.csv, line 5")
+    ]
+    note("mended")
+    assert call(on_change="keep") == fq.CsvReport(2, 2, rows_blank=2, rows_padded=1)
+    assert Path("out.csv").read_bytes().startswith(first) and notes("ran") == ["1", "2", "2"]

@@ -11,8 +11,8 @@ from flexiq_mp._formats.files.ranges import Packer, PlainFile, RangeFacts, Range
 from flexiq_mp._formats.files.text_rows import Segment
 
 CHUNK_SIZE = 192 << 10  # characters that are read in turn
-RANGE_SIZE = 1 << 20
-MIN_RANGES = 3  # For less, a scan in the workers is not worth its start.
+RANGE_SIZE = 2 << 20
+MIN_RANGES = 2  # For less, a scan in the workers is not worth its start.
 MAX_RECORD_SIZE = 64 << 20
 
 

@@ -82,8 +82,8 @@ class FileJob:
             files.callback(source.close)
             if sink:
                 sink.source = source
-                close, is_streamed = files.pop_all().close, is_stream(job["target"])
-                return OpenFiles(source, sink.writer.adapter, sink, close, is_streamed)
+                source.is_bulk = source.is_quick and not is_stream(job["target"])
+                return OpenFiles(source, sink.writer.adapter, sink, files.pop_all().close)
             from flexiq_mp._formats.csv.adapter import ValueTask
 
             return OpenFiles(source, ValueTask, None, files.pop_all().close)

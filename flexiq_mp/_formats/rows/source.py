@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -89,7 +90,7 @@ class RowSource(Source):
 
     def read_portion(self, most: int, give: Give) -> None:
         """Give a piece whole if it is near the size, as to cut it is work for each row."""
-        self.read(_MAX_OVERSHOOT * most, give)
+        self.read(sys.maxsize if self.is_bulk else _MAX_OVERSHOOT * most, give)
 
     def has_more(self) -> bool:
         if self._piece is None and (found := next(self._pieces, None)):
