@@ -132,6 +132,7 @@ def _load_view(
     if may_be_input:  # No fingerprint has its content, so it counts as a file.
         registry.mapped.setdefault(place.path, place.modified_ns)
     root = _map(place)
+    registry.needs_gc = True  # While it is mapped, Windows cannot delete or rewrite the file.
     numpy = sys.modules["numpy"]
     shape, dtype, start, strides, is_writable = layout
     view = numpy.ndarray.__new__(kind, shape, dtype, root, start, strides)

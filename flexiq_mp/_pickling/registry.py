@@ -117,7 +117,7 @@ class DefinitionRegistry:
         self.picklable: dict[int, bool] = {}
         self.keep: list[object] = []  # objects that must live as long as the run
         self.mapped: dict[str, int] = {}  # loaded memmaps of mode "r+": their times when pickled
-        self.needs_gc = False  # whether a large value or a cache was loaded
+        self.needs_gc = False  # whether a large value, a cache or a memmap was loaded
         self.module = ModuleType(MAIN)
         self.namespaces: dict[str, Namespace] = {}
         self._keys: dict[int, tuple[Namespace, str]] = {}

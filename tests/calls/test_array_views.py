@@ -1,11 +1,15 @@
 """Arrays that are views of a mapped file."""
 
+import contextlib
 import os
+import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
-from support import posix_only
+from support import IS_WINDOWS, posix_only, wait_until
 
 import flexiq_mp as fq
 from flexiq_mp._pickling.serializer import Serializer
@@ -41,6 +45,21 @@ def test_items_and_results_are_views_of_the_file(table, view):
     assert type(result) is type(view(table))
     increment(result)
     assert np.fromfile("table.raw", "int64", offset=5000).tolist() == expected.ravel().tolist()
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not list a process's mappings")
+def test_a_warm_worker_lets_go_of_a_file_that_a_script_s_function_reached():
+    def is_free():
+        if not IS_WINDOWS:
+            return not any("out.raw" in each.path for each in psutil.Process(pid).memory_maps())
+        with contextlib.suppress(OSError):
+            return Path("out.raw").write_text("Windows refuses this while the file is mapped")
+
+    script = {"__name__": "__main__", "os": os, "out": np.memmap("out.raw", "u1", "w+", shape=4)}
+    exec("def fill(at):\n out[at] = 1\n return os.getpid()", script)
+    (pid,) = fq.map(script["fill"], [0], workers=1)
+    assert script.pop("out").tolist() == [1, 0, 0, 0]
+    wait_until(is_free)
 
 
 def test_captured_memmaps_futures_and_joblib_write_to_the_file():
