@@ -70,6 +70,13 @@ def running(source, *args, **options):
             process.kill()
 
 
+def copy_folder(source, target):
+    """Copy all that can be read. Windows refuses the bytes that SQLite locks in a `-shm` file."""
+    import shutil
+
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("*-shm") if IS_WINDOWS else None)
+
+
 def sql(path, statement):
     import sqlite3
 

@@ -1,12 +1,11 @@
 """A caller may open its own store's files, which drops all its POSIX locks on them."""
 
 import os
-import shutil
 from pathlib import Path
 
 import pytest
 from faults import kit
-from support import posix_only, run_script, wait_for_file
+from support import KILLED, posix_only, run_script, wait_for_file
 
 import flexiq_mp as fq
 from flexiq_mp._platform import locks
@@ -14,14 +13,15 @@ from flexiq_mp._store import queries
 from flexiq_mp._store.database import Store
 
 STATE = "import flexiq_mp as fq; print(fq.Client('store/job.db').run('job').status().state)"
+never_loses_locks = posix_only("on Windows, closing a file drops no other lock on it")
 
 
-@posix_only("on Windows, closing a file drops no other lock on it")
-@pytest.mark.parametrize("has_ofd_locks", [True, False])
+@pytest.mark.parametrize("has_ofd_locks", [True, pytest.param(False, marks=never_loses_locks)])
 def test_a_copy_of_the_store_costs_neither_the_claim_nor_a_result(has_ofd_locks):
     source = f"""
-        import os, shutil, time
-        from support import run_script
+        import time
+        from faults import kit
+        from support import kill, run_script
         import flexiq_mp as fq
         from flexiq_mp._platform import locks
 
@@ -29,22 +29,22 @@ def test_a_copy_of_the_store_costs_neither_the_claim_nor_a_result(has_ofd_locks)
         items = iter(range(100_000))
         for seen in fq.imap(abs, items, store="store/job.db", run_id="job", workers=1):
             if seen == 0:
-                shutil.copytree("store", "backup")
+                kit.copy_folder("store", "backup")
                 time.sleep(0 if locks.HAS_OFD_LOCKS else 0.3)
                 print(run_script({STATE!r}, name="state.py")[0], end="", flush=True)
             if seen == 50_000:
-                os.kill(os.getpid(), 9)
+                kill()
     """
-    assert run_script(source, code=-9)[0] == "running\n"
+    assert run_script(source, code=KILLED)[0] == "running\n"
     assert kit.completed("store/job.db") > 50_000 and kit.is_intact("store/job.db")
 
 
-@posix_only("on Windows, closing a file drops no other lock on it")
+@never_loses_locks
 def test_without_ofd_locks_a_deleted_wal_is_an_error(monkeypatch):
     monkeypatch.setattr(locks, "HAS_OFD_LOCKS", False)
     fq.map(abs, [1], store="store/job.db", run_id="job")
     with fq.Client("store/job.db") as client:
-        shutil.copytree("store", "backup")
+        kit.copy_folder("store", "backup")
         run_script(STATE)
         with pytest.raises(fq.StoreError, match="wal was removed"):
             client.submit_map(abs, [1])
@@ -60,7 +60,7 @@ def test_a_copy_in_the_middle_of_a_write_lets_no_other_writer_in():
 
     def write(tx):
         tx.run("UPDATE store SET token = token")
-        shutil.copytree("store", "backup")
+        kit.copy_folder("store", "backup")
         return run_script(source, code=1)[1]
 
     store = Store("store/job.db")

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import importlib.util
 import json
 import operator
 import os
@@ -222,6 +223,24 @@ TASKS = {
         **{name: ["extension fast changed"] for name in ("module", "function", "class")},
         **{name: ["library fast.so changed"] for name in ("library", "symbol")},
         "unrelated": [],
+    }
+
+
+@pytest.mark.skipif(not IS_WINDOWS, reason="stands in for the test above on Windows")
+def test_a_changed_pyd_counts_for_what_reaches_it():
+    script = """
+import ctypes, winsound
+from winsound import Beep
+symbol = ctypes.CDLL("./winsound.pyd").PyInit_winsound
+TASKS = {"module": lambda: winsound, "function": lambda: Beep, "symbol": lambda: symbol}"""
+    shutil.copyfile(importlib.util.find_spec("winsound").origin, "winsound.pyd")
+    old = fingerprints(script)
+    with open("winsound.pyd", "ab") as file:
+        file.write(b"built again")
+    new = fingerprints(script)
+    assert {name: describe_changes(old[name], new[name]) for name in new} == {
+        **{name: ["extension winsound changed"] for name in ("module", "function")},
+        "symbol": ["library winsound.pyd changed"],
     }
 
 
