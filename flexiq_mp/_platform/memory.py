@@ -87,7 +87,7 @@ def private_memory(pid: int) -> int:
         info = psutil.Process(pid).memory_info()
     except psutil.Error:
         return 0
-    return int(getattr(info, "private", info.rss))
+    return info.vms if os.name == "nt" else info.rss  # There, `vms` is the committed private bytes.
 
 
 def prefer_for_oom_kill(pid: int) -> None:

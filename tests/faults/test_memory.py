@@ -19,7 +19,7 @@ ALL = 1 << 50  # more than any machine has
 def write(files):
     for name, text in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(f"{text}\n", encoding="ascii")
+        Path(name).write_text(f"{text}\n", encoding="ascii", newline="\n")
 
 
 def gauge_of(membership, files):
