@@ -90,7 +90,9 @@ def test_new_files_are_on_disk_before_the_wal_is_merged(monkeypatch):
     assert fq.map(filled, [1], store="job.db") == [filled(1)]
     assert fq.map(len, [bytes(1 << 20)], store="job.db") == [1 << 20]
     needed = [Path(), Path("job.db-blobs"), *Path("job.db-blobs").rglob("*")]
-    assert len(needed) == 6 and {path.stat().st_ino for path in needed} <= synced
+    assert len(needed) == 6
+    needed = filter(Path.is_file, needed) if IS_WINDOWS else needed  # It syncs no folder.
+    assert {path.stat().st_ino for path in needed} <= synced
 
 
 def test_a_stuck_sync_holds_no_result_back_and_its_error_ends_the_run(monkeypatch):
