@@ -49,6 +49,8 @@ _PROGRESS, _REVOKED_BELOW, PHASE, STARTED_NS = range(4)
 # While DECODING: the `seq` of the block's next item, and the step of a stepwise unpickler.
 # The step is 0 between steps, and -1 with the usual unpickler.
 DECODING_SEQ, STEP = 4, 5
+# On Windows: whether the worker kept files open after its last batch, and the last run it forgot.
+HOLDS_FILES, FORGOTTEN = 6, 7
 
 # The values of `words[PHASE]`. STARTED_NS is when the item or the decoding began.
 STARTING, IDLE, LOADING, DECODING, RUNNING, REPORTING = range(6)

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from flexiq_mp._pickling.reconstructors import rebuild, reconstructor
 from flexiq_mp._pickling.registry import DefinitionRegistry, Namespace
-from flexiq_mp._platform import mapped_path
+from flexiq_mp._platform import mapped_path, open_shared
 from flexiq_mp.errors import SerializationError
 
 _OWN_ATTRIBUTES = ("_mmap", "filename", "offset", "mode")
@@ -57,6 +57,11 @@ def is_shared(array: Any) -> bool:
 def is_outdated(array: Any) -> bool:
     """Whether this is an unpickled view whose file was modified after it was pickled."""
     return bool(getattr(root_of(array), "_is_outdated", False))
+
+
+def holds_files() -> bool:
+    """Whether any unpickled view has its file mapped in this process."""
+    return bool(_mappings)
 
 
 def _region_of(root: Any) -> _Region | None:
@@ -113,7 +118,8 @@ def _map(region: _Region) -> Any:
         )
     key = path, status.st_ino, offset, length, mode, is_outdated
     if (root := _mappings.get(key)) is None:
-        root = _mappings[key] = numpy.memmap(path, numpy.uint8, mode, offset, (length,))  # type: ignore[call-overload]
+        with open(path, mode + "b", opener=open_shared) as file:
+            root = _mappings[key] = numpy.memmap(file, numpy.uint8, mode, offset, (length,))  # type: ignore[call-overload]
         root._is_outdated = is_outdated
         _files[root.base] = path, status.st_ino
     return root

@@ -179,6 +179,11 @@ class Blob:
             yield _platform.read_at(file.fd, min(_COPY_STEP, stop - at), at)
 
 
+def holds_files() -> bool:
+    """Tell whether any blob has its file open or mapped in this process."""
+    return bool(_descriptors or _mappings)
+
+
 def _spare_descriptors() -> int:
     """Count the descriptors that blobs may still open, out of a quarter of the limit."""
     return min(_platform.descriptor_limit() // 4, 4096) - len(_descriptors)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from functools import partial
 
 from flexiq_mp import _platform
 from flexiq_mp._ipc.messages import Limits
+from flexiq_mp._ipc.progress_page import FORGOTTEN
 from flexiq_mp._model.memory import MemoryReading
 from flexiq_mp._platform.memory import MemoryGauge, private_memory
 from flexiq_mp._pool.hazards import Hazards
@@ -19,6 +21,7 @@ _OTHER_DESCRIPTORS = 128
 _MAX_STARTS_PER_TURN = 4
 _BLOB_DESCRIPTORS_PER_WORKER = 32  # Blobs may use a quarter, and are copied beyond that.
 _FORGET_DELAY_SECONDS = 0.02  # The next batch, if it comes soon, takes the message along.
+_MAX_FORGET_SECONDS = 2.0
 
 
 class LocalPool:
@@ -83,9 +86,14 @@ class LocalPool:
 
     def forget(self, run: PoolRun) -> None:
         self._hazards.forget(run)
-        for supervisor in self._supervisors:
-            supervisor.forget(run)
-        if not (self._forget_timer and self._forget_timer.callback):
+        if pages := [page for each in self._supervisors if (page := each.forget(run))]:
+            # Once its call has returned, a program may delete the store or a memmap's file.
+            self._send_unsent()
+            deadline = time.perf_counter() + _MAX_FORGET_SECONDS
+            for page in pages:
+                while page.words[FORGOTTEN] != run.spec.key and time.perf_counter() < deadline:
+                    time.sleep(0.001)
+        elif not (self._forget_timer and self._forget_timer.callback):
             self._forget_timer = self._reactor.call_later(_FORGET_DELAY_SECONDS, self._send_unsent)
 
     def pause_output(self, paused: bool) -> None:

@@ -53,10 +53,11 @@ class SentCache:
         messages.append(batch.message(seq, blocks))
         return messages
 
-    def forget(self, run: int) -> None:
-        """Queue a `Forget`, if the worker knows the run. It goes with the next messages."""
-        if self._runs.pop(run, None):
+    def forget(self, run: int) -> bool:
+        """Queue a `Forget` for the next messages. Return False if the worker never knew the run."""
+        if is_known := bool(self._runs.pop(run, None)):
             self._unsent.append(Forget(run))
+        return is_known
 
     def take_unsent(self) -> list[Message]:
         unsent, self._unsent = self._unsent, []

@@ -133,10 +133,13 @@ class Supervisor:
                 sent.kill_at = self._clock() + _STOP_GRACE_SECONDS
         self._set_timer()
 
-    def forget(self, run: PoolRun) -> None:
-        self._sent_cache.forget(run.spec.key)
+    def forget(self, run: PoolRun) -> progress_page.ProgressPage | None:
+        """Drop a run. If the worker is idle and may pin the run's files, return its page."""
+        is_known = self._sent_cache.forget(run.spec.key)
         if run is self._last_run:
             self._last_run = None
+        page = self.process.page if is_known and self.process and not self._in_flight else None
+        return page if page and page.words[progress_page.HOLDS_FILES] else None
 
     def send_unsent(self) -> None:
         if self.process and (messages := self._sent_cache.take_unsent()):

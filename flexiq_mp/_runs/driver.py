@@ -209,12 +209,16 @@ class MapDriver:
         self._close()
         if self.is_kept and self._releaser:
             self._releaser.flush()
-        session.send(commands.Finish(summary, must_record), urgent=must_record)
+        # Workers let go of a run's files when it ends, and the program may delete them next.
+        must_wait = must_record or _platform.PINS_OPEN_FILES
+        session.send(commands.Finish(summary, must_record), urgent=must_wait)
         if self._folds and self._manager.mode.is_inline and not session.has_ended:
             session.run_inline_batches()
+        if must_wait:
+            session.wait()
         if not must_record:
             self._manager.discard(session.claim.run)
-        elif session.wait() and session.error:
+        elif session.error:
             raise session.error
 
     def abort(self, error: BaseException) -> None:

@@ -22,8 +22,9 @@ from flexiq_mp._ipc.connection import Connection
 from flexiq_mp._ipc.messages import BatchReport, JobSpec, Limits, Message, RunBatch, TaskSpec
 from flexiq_mp._ipc.received_cache import ReceivedCache
 from flexiq_mp._model.payloads import ErrorRecord, Payload
+from flexiq_mp._pickling import memmaps
 from flexiq_mp._pickling.serializer import Serializer, run_initializer
-from flexiq_mp._platform import channel, children
+from flexiq_mp._platform import blobs, channel, children
 from flexiq_mp._worker import capture, global_streams
 from flexiq_mp._worker.call_shapes import as_initializer
 from flexiq_mp._worker.environment import WorkerEnvironment
@@ -87,6 +88,7 @@ class MessageHandler:
                     run.world = None
             case messages.Forget():
                 self._forget(self._received.forget(message.run))
+                self._page.words[progress_page.FORGOTTEN] = message.run
 
     def report_so_far(self) -> None:
         """Send the results that the running batch has finished, if a batch is running."""
@@ -114,11 +116,18 @@ class MessageHandler:
             )
             loop.run()
             capture.flush()
-            self._environment.release_directory()
+            self._before_idle()
             loop.report(final=True)
             self._loop, self.retiring = None, loop.retiring
         self._page.words[progress_page.PHASE] = progress_page.IDLE
         self._environment.modules.note_imports()
+
+    def _before_idle(self) -> None:
+        """Keep the caller able to delete its files and folders, where open ones cannot be."""
+        if _platform.PINS_OPEN_FILES:
+            self._environment.release_directory()
+            holds_files = blobs.holds_files() or memmaps.holds_files()
+            self._page.words[progress_page.HOLDS_FILES] = holds_files
 
     def _prepare(self, run: _WorkerRun, spec: TaskSpec, batch: RunBatch) -> LoadedTask | None:
         """Return the task, ready to run. Or send a report that says why not, and return None."""
@@ -146,7 +155,7 @@ class MessageHandler:
             except BaseException as error:
                 fatal = _cannot_load(spec.step, error)
         capture.flush()
-        self._environment.release_directory()
+        self._before_idle()
         self._send(BatchReport(batch.start, final=True, fatal=fatal, retiring=self.retiring))
         return None
 

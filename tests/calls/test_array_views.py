@@ -1,6 +1,5 @@
 """Arrays that are views of a mapped file."""
 
-import contextlib
 import os
 import sys
 import tempfile
@@ -49,17 +48,14 @@ def test_items_and_results_are_views_of_the_file(table, view):
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not list a process's mappings")
 def test_a_warm_worker_lets_go_of_a_file_that_a_script_s_function_reached():
-    def is_free():
-        if not IS_WINDOWS:
-            return not any("out.raw" in each.path for each in psutil.Process(pid).memory_maps())
-        with contextlib.suppress(OSError):
-            return Path("out.raw").write_text("Windows refuses this while the file is mapped")
-
     script = {"__name__": "__main__", "os": os, "out": np.memmap("out.raw", "u1", "w+", shape=4)}
     exec("def fill(at):\n out[at] = 1\n return os.getpid()", script)
     (pid,) = fq.map(script["fill"], [0], workers=1)
     assert script.pop("out").tolist() == [1, 0, 0, 0]
-    wait_until(is_free)
+    if IS_WINDOWS:
+        Path("out.raw").write_text("Windows refuses this while the file is mapped")
+    else:
+        wait_until(lambda: "out.raw" not in str(psutil.Process(pid).memory_maps()))
 
 
 def test_captured_memmaps_futures_and_joblib_write_to_the_file():
@@ -96,7 +92,7 @@ def test_read_only_and_copy_on_write_modes_leave_the_file_alone(table):
     "fate",
     [
         *(pytest.param(fate, marks=removes_a_mapped_file) for fate in ("deleted", "replaced")),
-        "nameless",
+        pytest.param("nameless", marks=posix_only("Windows has no file without a name")),
     ],
 )
 def test_a_memmap_without_a_file_can_be_read_but_not_written(table, fate):
@@ -111,6 +107,13 @@ def test_a_memmap_without_a_file_can_be_read_but_not_written(table, fate):
     assert fq.map(np.sum, [table], workers=2) == [276]
     with pytest.raises(ValueError, match="read-only"):
         fq.map(increment, [table], workers=2)
+
+
+def test_writes_reach_a_temporary_file():
+    with tempfile.NamedTemporaryFile(dir=".") as file:
+        table = np.memmap(file, "int64", "w+", shape=(4,))
+        fq.map(increment, [table[:2], table[3:]], workers=2)
+        assert table.tolist() == [1, 1, 0, 1]
 
 
 @removes_a_mapped_file

@@ -1,6 +1,5 @@
 """Memmaps, compiled code and lazy imports: what lies in a file counts where it decides results."""
 
-import contextlib
 import ctypes
 import gc
 import importlib.util
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import IS_WINDOWS, notes, posix_only, run_script, wait_until
+from support import IS_WINDOWS, notes, posix_only, run_script
 
 import flexiq_mp as fq
 from flexiq_mp._fingerprint.digests import describe_changes, differing, fingerprint
@@ -39,16 +38,6 @@ def backdate(path="data.raw"):
         year_1970 = ctypes.byref(ctypes.c_int64(116_444_736 * 10**9))
         assert ctypes.WinDLL("kernel32").SetFileTime(handle, None, None, year_1970)
     return None
-
-
-def erased():
-    """Make the file again. Windows refuses that until no worker has it mapped any more."""
-
-    def attempt():
-        with contextlib.suppress(OSError):
-            return [mapped("w+")]
-
-    return wait_until(attempt)[0]
 
 
 def stored(array):
@@ -138,13 +127,15 @@ def test_a_run_that_fills_a_memmap_resumes_unless_the_file_was_erased(call):
     Path("fixed").touch()
     call(mapped("r+"))
     assert out.tolist() == [1, 2, 3, 4] and notes("ran") == list("01233")
+    # Windows cannot erase a mapped file, and the error's traceback and `last_run` refer to it.
     del out
-    gc.collect()  # The error's traceback refers to it.
+    fq.map(int, ["another failure"], workers=0, on_error="collect")
+    gc.collect()
     if call is not as_item:
         with pytest.raises(fq.RunMismatchError):
-            call(erased())
+            call(mapped("w+"))
     else:
-        call(out := erased())
+        call(out := mapped("w+"))
         assert out.tolist() == [1, 2, 3, 4]
 
 

@@ -255,6 +255,11 @@ def open_private(path: str | os.PathLike[str], flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
 
+def open_shared(path: str, flags: int) -> int:
+    """Open an existing file that its owner may delete meanwhile. This is an opener for `open`."""
+    return os.open(path, flags)
+
+
 def read_at(descriptor: int, size: int, offset: int) -> bytes:
     """Read from a file without moving its position, which other processes may share."""
     return os.pread(descriptor, size, offset)

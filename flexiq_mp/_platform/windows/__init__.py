@@ -198,6 +198,17 @@ def open_private(path: str | os.PathLike[str], flags: int) -> int:
     return retry_while_in_use(os.open, path, flags | os.O_BINARY)
 
 
+def open_shared(path: str, flags: int) -> int:
+    """Open an existing file, even a temporary one, which `os.open` is refused."""
+    access = _winapi.GENERIC_READ | (_winapi.GENERIC_WRITE if flags & os.O_RDWR else 0)
+    try:
+        file = kernel32.CreateFile(path, access, _SHARE_ALL, None, _winapi.OPEN_EXISTING, 0, None)
+    except OSError as error:
+        error.filename = path
+        raise
+    return msvcrt.open_osfhandle(file, os.O_NOINHERIT)
+
+
 def read_at(descriptor: int, size: int, offset: int) -> bytes:
     """Read from an offset in a file, whatever its position, which other processes may share."""
     buffer, count = ctypes.create_string_buffer(size), kernel32.DWORD()
