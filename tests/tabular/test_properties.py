@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from flexiq_mp._formats.csv.adapter import RowTask
 from flexiq_mp._formats.csv.cutting import RecordCutter
 from flexiq_mp._formats.csv.formatting import format_line, join_cells
+from flexiq_mp._formats.csv.outputs import encode_options
 from flexiq_mp._formats.csv.rows import CsvRows, Layout, cell_splitter
 from flexiq_mp._formats.csv.syntax import Syntax
 
@@ -116,3 +117,16 @@ def written_by_csv(values, delimiter=","):
         csv.writer(buffer, delimiter=delimiter, quoting=quoting).writerow([value, "x"])
         cells.append(buffer.getvalue().rpartition(delimiter)[0])
     return (delimiter.join(cells) or '""') + "\n"
+
+
+@given(
+    st.lists(texts, min_size=1, max_size=3).filter(any),
+    st.dictionaries(st.integers(0, 4), texts | st.sampled_from(["=1", "-A1", None, True, -1e-9])),
+)
+def test_a_row_with_changed_cells_is_written_as_any_other(cells, changes):
+    layout = Layout(delimiter=",", trim=True, columns=[str(n) for n in range(len(cells))])
+    changes = {str(position): value for position, value in changes.items()}
+    task = RowTask(lambda row: row | changes, encode_options(",", None, True))
+    (row,), call = task.prepare(CsvRows(layout, [join_cells(cells, ",")]))
+    values = (dict(zip(layout["columns"], cells, strict=True)) | changes).values()
+    assert call(row)[1].decode() == format_line(values, ",", escape=True)[0]

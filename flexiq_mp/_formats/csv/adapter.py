@@ -11,6 +11,8 @@ from flexiq_mp._formats.csv.syntax import Syntax, is_as_written
 from flexiq_mp._formats.files.lines import Lines
 from flexiq_mp._ipc.messages import Adapter
 
+_NUMBERS = frozenset({int, float, bool})
+
 
 class ValueTask(Adapter):
     """Gives `(value,)` for each row of `imap_csv`, and `()` for a blank one that is an item."""
@@ -59,8 +61,8 @@ class RowTask(Adapter):
     def _call_on_records(self, rows: CsvRows) -> Callable[[str], Output]:
         """Make the call for records that are as we would write them.
 
-        A function that adds columns returns the row's own cells first, and the record is then the
-        start of its line. This is one function, because every further call adds 2% to a light row.
+        Most functions return most of a row's cells in their places, and the record already has
+        those in their written form. This is one function, as every call adds 2% to a light row.
         """
         fn, output, meta_of, mark = (
             self.fn,
@@ -70,7 +72,8 @@ class RowTask(Adapter):
         )
         places, split = places_of(rows.layout), Syntax(mark, trim=False).cell_splitter()
         width, empty_row = len(places), dict.fromkeys(rows.layout["columns"], "")
-        records_are_harmless = not may_hold_formula("\n".join(rows.records))
+        positions = range(width)
+        records_are_suspect = may_hold_formula("\n".join(rows.records))
         usual_keys: list[object] = []
         usual_meta = ""
 
@@ -85,23 +88,29 @@ class RowTask(Adapter):
 
             result = fn(row)
 
-            if has_wrong_width or not isinstance(result, dict):
+            if has_wrong_width or not isinstance(result, dict) or len(result) < width:
                 return output(result)
-            values = [*result.values()]
+            values, line, is_suspect = [*result.values()], record, records_are_suspect
             try:
-                starts_with_record = values[:width] == cells
+                is_unchanged = values[:width] == cells
             except (TypeError, ValueError):  # An array or pandas.NA cannot say if it is equal.
-                starts_with_record = False
-            if not starts_with_record:
-                return output(result)
-            line, is_suspect = record, not records_are_harmless
+                is_unchanged = False
+            if not is_unchanged:
+                texts = record.split(mark) if '"' in record else cells
+                if len(texts) != width:  # A quoted cell holds a delimiter.
+                    return output(result)
+                for position in positions:
+                    if (value := values[position]) is not cells[position]:
+                        if type(value) is not str or not value.isalnum():
+                            value, is_suspect = join_cells((value,), mark), True
+                        texts[position] = value
+                line = mark.join(texts)
             for value in values[width:]:
-                if type(value) is float or type(value) is int:
+                if type(value) in _NUMBERS:
                     line = f"{line}{mark}{value!r}"
                 else:
-                    cell = join_cells((value,), mark)
-                    line, is_suspect = f"{line}{mark}{cell}", is_suspect or may_hold_formula(cell)
-            if is_suspect and may_hold_formula(line) and has_formula(values):
+                    line, is_suspect = f"{line}{mark}{join_cells((value,), mark)}", True
+            if not line or (is_suspect and may_hold_formula(line) and has_formula(values)):
                 return output(result)
             if [*result] != usual_keys:
                 usual_meta, usual_keys = meta_of(tuple(result), 1, 0), [*result]

@@ -40,7 +40,6 @@ _PLAIN_NUMBER = r"[\d. %/-]*+(?:,|\Z|(?<=[\d%])[\t\n][\s\0]*+(?![+*/^&=<>%)]))"
 _find_minus, _find_plus, _find_at = (
     re.compile(rf'\{sign}(?<![^\s\0,;"].)(?!{_PLAIN_NUMBER})').search for sign in "-+@"
 )
-_find_full_width = re.compile(f"[{_FULL_WIDTH_SIGNS}]").search
 
 
 def may_hold_formula(line: str) -> bool:
@@ -53,7 +52,7 @@ def may_hold_formula(line: str) -> bool:
         or ("-" in line and _find_minus(line))
         or ("+" in line and _find_plus(line))
         or ("@" in line and _find_at(line))
-        or (not line.isascii() and _find_full_width(line))
+        or (not line.isascii() and ("\uff1d" in line or "\uff0b" in line or "\uff0d" in line or "\uff20" in line))
     )
 
 

@@ -123,10 +123,11 @@ class CsvPacker:
             return None
         parts[::2] = outside.replace("\n", "\0").split('"')
         joined = '"'.join(parts)
-        lines = count_line_ends(whole)
+        outsides = outside.split("\n")[:-1]
+        lines = len(outsides) + count_line_ends(joined)
         if re.search(rf'\0[\s"{mark}]*+\0', "\0" + joined):  # A row may be blank.
             return self.pack_records(joined.split("\0")[:-1])._replace(lines=lines, rest=rest)
-        marks = list(map(str.count, outside.split("\n")[:-1], repeat(cutter.delimiter)))
+        marks = list(map(str.count, outsides, repeat(cutter.delimiter)))
         enough = len(self.layout["columns"]) - 1
         padded = sum(count < enough for count in marks) if min(marks) < enough else 0
         rows = CsvRows(self.layout, (encoded(joined[:-1]), "\0", len(marks)))
