@@ -15,7 +15,7 @@ from flexiq_mp._api.totals import is_folded, stored_total
 from flexiq_mp._coordinator.commands import StopIdleWorkers
 from flexiq_mp._formats.base import OpenFiles, Source
 from flexiq_mp._formats.iterables import is_listed, source_of
-from flexiq_mp._formats.registry import format_of
+from flexiq_mp._formats.registry import file_job_of
 from flexiq_mp._formats.several import items_of
 from flexiq_mp._ipc.messages import Adapter
 from flexiq_mp._model.fold_tree import FIRST_RANGE
@@ -87,22 +87,22 @@ class Call:
     def of_files(
         cls, kind: RunKind, fn: Any, source: object, target: str | None, given: dict[str, Any]
     ) -> Call:
-        file_format = format_of(kind)
-        assert file_format
-        job = file_format.describe(source, given, writes=target is not None)
+        file_job = file_job_of(kind)
+        assert file_job
+        job = file_job.describe(source, given, writes=target is not None)
         options = CallOptions.parse(given, "row", others=[name for name in job if name != "source"])
         if target is not None:
             job |= {"target": target, **error_handling(given.get("on_error", "raise"), job)}
         call = cls(options)
         builder = call._builder
-        builder.for_map(fn, options.task, NodeKind.MAP, kind, file_format.result_affecting(job))
+        builder.for_map(fn, options.task, NodeKind.MAP, kind, file_job.result_affecting(job))
         call._manager.check(builder)
         is_durable = builder.mode.is_durable
-        call._files = file_format.open(job, builder.serializer, is_durable, options.on_change)
+        call._files = file_job.open(job, builder.serializer, is_durable, options.on_change)
         call.source = call._files.source
         # A retry follows a changed file as an update does, but never starts afresh or keeps all.
         on_change = "update" if options.on_change == "update" else "error"
-        builder.settings.update({kind: file_format.with_absolute_paths(job)}, on_change=on_change)
+        builder.settings.update({kind: file_job.with_absolute_paths(job)}, on_change=on_change)
         return call
 
     def collect(self) -> list[Any]:
@@ -174,8 +174,8 @@ class Call:
             raise
 
     def write(self) -> Any:
-        file_format = format_of(self._builder.spec.kind)
-        assert file_format and self._files and self._files.sink
+        file_job = file_job_of(self._builder.spec.kind)
+        assert file_job and self._files and self._files.sink
         try:
             stop_at = self._stop_at if self._options.raises else None
             summary = write_results(
@@ -185,7 +185,7 @@ class Call:
         except BaseException as error:
             self._abort(error)
             raise
-        return file_format.report(summary)
+        return file_job.report(summary)
 
     def _start(
         self, *, lazy: bool, ordered: bool = True, failures_first: bool = False

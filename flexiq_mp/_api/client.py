@@ -13,7 +13,7 @@ from flexiq_mp._api.run import Run, run_of
 from flexiq_mp._display.text import print_notice
 from flexiq_mp._formats.base import Source
 from flexiq_mp._formats.iterables import source_of
-from flexiq_mp._formats.registry import format_of
+from flexiq_mp._formats.registry import file_job_of
 from flexiq_mp._formats.several import items_of
 from flexiq_mp._model.options import (
     OnChange,
@@ -243,23 +243,23 @@ class BaseClient:
         on_change: str,
         options: dict[str, Any],
     ) -> Run:
-        file_format = format_of(kind)
-        assert file_format
-        job = file_format.describe(paths[0], options, writes=True)
+        file_job = file_job_of(kind)
+        assert file_job
+        job = file_job.describe(paths[0], options, writes=True)
         check_on_error(on_error := options.pop("on_error", "raise"))
         setup = CallSetup.take(options)
         names = [name for name in job if name != "source"]
         task = TaskOptions.parse(options, others=[*names, "on_error", *_SUBMIT_OPTIONS])
         job["target"] = checked_path("target", paths[1])
-        if file_format.uses_standard_streams(job) or job["rejects"] == "-":
+        if file_job.uses_standard_streams(job) or job["rejects"] == "-":
             raise OptionError(
                 f"submit_{kind} takes paths; for standard input or output, use map_{kind}"
             )
-        job = file_format.with_absolute_paths(job) | error_handling(on_error, job)
+        job = file_job.with_absolute_paths(job) | error_handling(on_error, job)
         manager = self._manager_for(run_id)
         builder = RunBuilder(manager.mode, run_id, partition_key, setup)
         builder.settings.update({kind: job}, on_change=on_change)
-        builder.for_map(fn, task, NodeKind.MAP, kind, file_format.result_affecting(job))
+        builder.for_map(fn, task, NodeKind.MAP, kind, file_job.result_affecting(job))
         return self._submit(manager, builder, None, on_change)
 
     def run(self, run_id: str) -> Run:

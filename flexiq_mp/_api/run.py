@@ -19,7 +19,7 @@ from flexiq_mp._display import output
 from flexiq_mp._display.progress import REFRESH_SECONDS, Bars, ProgressOption
 from flexiq_mp._display.text import print_notice
 from flexiq_mp._formats.base import ResultForm, Source
-from flexiq_mp._formats.registry import format_of, row_failure_maker
+from flexiq_mp._formats.registry import file_job_of, row_failure_maker
 from flexiq_mp._model.error_reports import ErrorReport
 from flexiq_mp._model.options import (
     OnError,
@@ -146,8 +146,8 @@ class Run:
                 run.result("abs[1]", timeout=60)  # 2
         """
         check_on_error(on_error)
-        if file_format := self._format():
-            return self._report(file_format, node, timeout)
+        if file_job := self._file_job():
+            return self._report(file_job, node, timeout)
         if self._record().kind is RunKind.REDUCE:
             return self._total(node, timeout)
         status = self.wait(timeout) if node is None else self._wait_for(node, timeout)
@@ -190,7 +190,7 @@ class Run:
                 for item, result in executor.submit_map(abs, [-1, -2]).completed():
                     print(item, result)
         """
-        if self._format():
+        if self._file_job():
             raise OptionError(
                 "a file job has no completed(): read its target, or map over fq.rows() instead"
             )
@@ -325,10 +325,10 @@ class Run:
     def _node(self, step: str) -> NodeRecord:
         return next(node for node in self._record().nodes if node.plan.name == step)
 
-    def _format(self) -> FileJob | None:
-        return format_of(self._store.read(queries.run_columns, self._key, "kind")[0])
+    def _file_job(self) -> FileJob | None:
+        return file_job_of(self._store.read(queries.run_columns, self._key, "kind")[0])
 
-    def _report(self, file_format: FileJob, node: str | None, timeout: float | None) -> Any:
+    def _report(self, file_job: FileJob, node: str | None, timeout: float | None) -> Any:
         """A file job's result. Rows that went to the rejects raise nothing."""
         if node is not None:
             raise OptionError("a file job's rows are in its target, so result() takes no node")
@@ -338,7 +338,7 @@ class Run:
             self._raise_cause(status, status.failed_step)
         if not summary["rows_rejected"]:
             self._discard_when_dropped()
-        return file_format.report(summary)
+        return file_job.report(summary)
 
     def _total(self, node: str | None, timeout: float | None) -> Any:
         if node is not None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _FILE_KINDS = RunKind.CSV, RunKind.ROWS
 
 
-def format_of(kind: str) -> FileJob | None:
+def file_job_of(kind: str) -> FileJob | None:
     """Return None for a run that has no files, and which then imports none of that code."""
     if kind not in _FILE_KINDS:
         return None
@@ -26,7 +26,7 @@ def format_of(kind: str) -> FileJob | None:
 
 def outputs_of(settings: Job) -> list[str]:
     """Return the files that a run's caller writes for it."""
-    jobs = [(format_of(kind), settings[kind]) for kind in _FILE_KINDS if kind in settings]
+    jobs = [(file_job_of(kind), settings[kind]) for kind in _FILE_KINDS if kind in settings]
     return [path for opener, job in jobs if opener for path in opener.outputs(job)]
 
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from flexiq_mp._coordinator.session import RunSession
 from flexiq_mp._display.progress import Bars
 from flexiq_mp._formats.base import Job, Sink
-from flexiq_mp._formats.registry import format_of
+from flexiq_mp._formats.registry import file_job_of
 from flexiq_mp._model.payloads import DeadLetter
 from flexiq_mp._model.records import RunRecord
 from flexiq_mp._model.status import RunState
@@ -65,8 +65,8 @@ def write_results(
 
 def check_resumable(claim: Claim, record: RunRecord) -> None:
     """Raise unless a stored job can go on without its caller, and get it ready for that."""
-    file_format = format_of(record.kind)
-    if file_format and file_format.uses_standard_streams(record.settings[record.kind]):
+    file_job = file_job_of(record.kind)
+    if file_job and file_job.uses_standard_streams(record.settings[record.kind]):
         raise NotRunError(
             f"run {record.id!r} cannot go on from here, because its rows came from or went to"
             f" its caller: make that call again, with run_id={record.id!r}"
@@ -89,10 +89,10 @@ def run_stored_job(manager: Manager, session: RunSession) -> None:
 
     try:
         record = claim.store.read(queries.load_summary, claim.run)
-        file_format, job = format_of(record.kind), record.settings[record.kind]
-        assert file_format
+        file_job, job = file_job_of(record.kind), record.settings[record.kind]
+        assert file_job
         on_change = record.settings["on_change"]
-        files = file_format.open(job, session.serializer, claim.store.is_durable, on_change)
+        files = file_job.open(job, session.serializer, claim.store.is_durable, on_change)
         with contextlib.closing(files):
             files.source.scanner = manager.scan
             progress = record.nodes[0].progress

@@ -17,7 +17,7 @@ from flexiq_mp._display.output import RunOutput, announce_streams
 from flexiq_mp._display.text import print_notice
 from flexiq_mp._formats.base import Source
 from flexiq_mp._formats.files.contracts import Scan, Scanned, scan_here
-from flexiq_mp._formats.registry import format_of
+from flexiq_mp._formats.registry import file_job_of
 from flexiq_mp._model.payloads import ErrorRecord
 from flexiq_mp._model.records import CODE, Fingerprint, ItemChunk, Reuse, RunKind, RunRecord
 from flexiq_mp._model.status import RunState
@@ -140,7 +140,7 @@ class RunManager:
         self, builder: RunBuilder, source: Source | None, on_change: str, *, buffer: bool = True
     ) -> RunSession:
         """Store a whole run, and start it with no consumer."""
-        request, has_files = builder.request(), format_of(builder.spec.kind) is not None
+        request, has_files = builder.request(), file_job_of(builder.spec.kind) is not None
         with (
             contextlib.closing(source) if source else contextlib.nullcontext(),
             _abandoning(builder),
@@ -197,7 +197,7 @@ class RunManager:
                 self.runtime.check(
                     has_timeout=any(n.plan.options.task_timeout for n in record.nodes)
                 )
-            live, has_files = dict(live_functions or {}), format_of(record.kind) is not None
+            live, has_files = dict(live_functions or {}), file_job_of(record.kind) is not None
             may_be_stale = not (ended or has_files) and (
                 record.kind is RunKind.WORKFLOW or "files" in record.settings
             )
@@ -430,7 +430,7 @@ class RunManager:
         def track(tx: Transaction, run: int) -> None:
             record = queries.record(tx, run, with_settings=False)
             # A file job is not finished before its output is written, by whoever serves it.
-            has_files = format_of(record.kind) is not None
+            has_files = file_job_of(record.kind) is not None
             tracker = Tracker(record, requeue_failed=requeue_failed, awaits_consumer=has_files)
             if stop:
                 tracker.stop(stop, error)

@@ -113,7 +113,7 @@ def resume(
             run._install_world()
         run.retry(on_change=on_change)
         status = run.wait(progress=progress)
-        if run._format():
+        if run._file_job():
             try:
                 print_notice(row_counts([run.result()]))
             except BaseException as error:

@@ -52,7 +52,10 @@ def may_hold_formula(line: str) -> bool:
         or ("-" in line and _find_minus(line))
         or ("+" in line and _find_plus(line))
         or ("@" in line and _find_at(line))
-        or (not line.isascii() and ("\uff1d" in line or "\uff0b" in line or "\uff0d" in line or "\uff20" in line))
+        or (
+            not line.isascii()
+            and ("\uff1d" in line or "\uff0b" in line or "\uff0d" in line or "\uff20" in line)
+        )
     )
 
 
