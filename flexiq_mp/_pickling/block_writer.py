@@ -17,8 +17,6 @@ from flexiq_mp._pickling.reading import PICKLING_ERRORS, failure
 from flexiq_mp._pickling.registry import DefinitionRegistry
 
 MAX_VALUES = 16_384
-_BLOCK_BYTES = LARGE // 2  # so that a block's objects stay in the CPU's cache
-_SLACK = _BLOCK_BYTES // 4  # by which a slice may overrun a block, as its size is a guess
 _GROWTH = 4
 _SMALL_COUNT = 256
 _MAX_SHARED_BUFFERS = 8
@@ -143,17 +141,19 @@ class BlockWriter:
     def _extend(self, pickler: ValuePickler, values: Sequence[Any], at: int, stop: int) -> int:
         """Add ever longer slices while they fit, and return the position after the last."""
         sink = pickler.sink
-        sink.limit = sink.size + _BLOCK_BYTES + _SLACK
+        size = self._registry.block_bytes
+        slack = size // 4  # by which a slice may overrun a block, as its size is a guess
+        sink.limit = sink.size + size + slack
         # Otherwise, values that alternate between a few large arrays would cost a copy each.
         sink.exempt = self._sent_buffers
-        step = 1 if sink.size * _GROWTH > _SLACK else _GROWTH
+        step = 1 if sink.size * _GROWTH > slack else _GROWTH
         while (step := min(step, stop - at)) > 0:
             room = sink.limit - sink.size
             if not self._append(pickler, values[at : at + step]):
                 break
             at += step
             left = sink.limit - sink.size
-            step = min(step * _GROWTH, (left - _SLACK) * step // (room - left))
+            step = min(step * _GROWTH, (left - slack) * step // (room - left))
         return at
 
     def _slice(self, part: Sequence[Any]) -> object:

@@ -89,6 +89,7 @@ class DefinitionRegistry:
         self.stored = stored
         self.is_worker = initialized is not None
         self.is_durable = False  # whether the run's store is, so that payloads need checksums
+        self.block_bytes = 128 << 10  # so that a block's objects stay in the CPU's cache
         self.blob_folder = ""  # a `Store.blob_folder`, in which to write large blocks
         self.lock = threading.RLock()
         self.named: dict[str, Any] = {}

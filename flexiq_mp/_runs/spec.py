@@ -47,6 +47,8 @@ from flexiq_mp._world.capture import CallerSerializer
 from flexiq_mp._world.settings import LOCAL_TABLE, changes_in
 from flexiq_mp.errors import FlexiqError, OptionError, WorkflowError
 
+_FOLDED_BLOCK_BYTES = 1 << 20  # Whole ranges go to workers, so few blocks are read in part.
+
 _latest = CallerEnvironment()
 
 
@@ -282,6 +284,7 @@ class RunBuilder:
             self._fingerprint[ARGUMENTS] = repr_values(decisive)
         plan = NodePlan(name, kind, options)
         if fold:
+            self.serializer.registry.block_bytes = _FOLDED_BLOCK_BYTES
             self._functions[FOLD] = dump_function(self.serializer, fold)
             if self.mode.is_durable:
                 others = fold[2]["merge"], fold[2]["first"]
