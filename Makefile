@@ -1,5 +1,5 @@
 PYTHON ?= python3
-BENCH ?= speed growth reruns folds cores dask
+BENCH ?= speed growth reruns folds frames cores dask
 JOBS ?= 3
 NEWEST_PYTHON ?= 3.15
 CONDA ?= $(firstword $(shell for name in micromamba mamba conda; do command -v $$name || :; done) conda)

@@ -12,7 +12,7 @@ from benchmarks import against, page, terminal
 from benchmarks.cases import OURS, Case, Contender, Suite
 from benchmarks.figures import Figures, describe_machine, load
 from benchmarks.measure import Bench
-from benchmarks.suites import cluster, cores, data, folds, growth, reruns, speed, sweep
+from benchmarks.suites import cluster, cores, data, folds, frames, growth, reruns, speed, sweep
 
 SUITES = [
     speed.SUITE,
@@ -20,6 +20,7 @@ SUITES = [
     reruns.SUITE,
     data.SUITE,
     folds.SUITE,
+    frames.SUITE,
     cores.SUITE,
     cluster.SUITE,
     sweep.SUITE,

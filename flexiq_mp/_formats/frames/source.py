@@ -18,9 +18,10 @@ from flexiq_mp._pickling.results import FailureMaker
 from flexiq_mp._store.database import Store
 from flexiq_mp._world.capture import CallerSerializer
 
-_FIRST_BLOCK_ITEMS, _MAX_BLOCK_ITEMS = 256, 16_384
-_BLOCK_BYTES = 700 << 10
-_READ_BYTES = 1 << 20
+_FIRST_BLOCK_ITEMS = 256
+_MAX_BLOCK_ITEMS = 32_768  # A column of as many floats is mapped by workers, and not copied.
+_BLOCK_BYTES = 2 << 20
+_READ_BYTES = 4 << 20
 _STEADY_BLOCKS = 16  # after one that was too large, before a larger one is tried
 
 
