@@ -26,6 +26,12 @@ def test_the_guides_examples_run():
     assert "Traceback" not in run_script(source)[1]
 
 
+def test_the_frames_examples_run():
+    source = examples("docs/frames.md")
+    assert source.count("assert ") > 5
+    assert "no result for 1 failed row" in run_script(source)[1]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))

@@ -262,7 +262,9 @@ def daft_frame(frame: pd.DataFrame, work: Work) -> Iterator[Apply]:
         @daft.method.batch(return_dtype=dtype, batch_size=len(frame) // PIECES + 1)
         def run(self, *columns):
             named = zip(work.columns, columns, strict=True)
-            return on_piece(pd.DataFrame({name: x.to_arrow().to_pandas() for name, x in named}), work)
+            return on_piece(
+                pd.DataFrame({name: x.to_arrow().to_pandas() for name, x in named}), work
+            )
 
     def apply(data: pd.DataFrame = frame) -> Any:
         result = Task().run(*map(daft.col, work.columns)).alias("result")

@@ -90,8 +90,8 @@ class Failure(ShownAsHtml):
         traceback: That exception's traceback, as text.
         attempts: The number of attempts that were made.
         step: The name of the step. For a map, it is the function's name.
-        place: For a row of a file, its file and line. For `apply`, the row's label or the group's key.
-            Otherwise it is empty.
+        place: For a row of a file, its file and line. For `apply`, the row's label or the
+            group's key. Otherwise it is empty.
 
     Example:
         one, failure = fq.map(int, ["1", "x"], on_error="collect")

@@ -50,3 +50,11 @@ def test_csv_job():
     assert "is there a target? False" in text and "reus" in text
     assert "rows_read=600, rows_written=599, rows_rejected=1" in text
     assert re.search(r"00450 +islands +1 +4\.50", text)
+
+
+def test_frames():
+    text = text_of(outputs_of("frames"))
+    assert "<Failure row 77 item={'raw': 'offline'}" in text and "<Failure row 1200" in text
+    assert re.search(r"0\.009 MWh +9\.0+ +MWh", text)
+    assert "reusing 39 results; running 1 new item" in text
+    assert "#77: M01 used 8.1 kWh | as pandas: True" in text

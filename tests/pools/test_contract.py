@@ -187,3 +187,16 @@ def test_closing_on_an_exception_ends_the_workers_before_it_returns(new_executor
         executor.submit_map(hang, [0])
         raise KeyError(wait_until(lambda: notes(tmp_path / "pids")))
     assert not psutil.pid_exists(int(notes(tmp_path / "pids")[0]))
+
+
+def test_a_frames_rows_and_groups_fail_alone(new_executor):
+    import pandas as pd
+
+    frame = pd.DataFrame({"n": range(40_000), "word": ["ab", "c"] * 20_000})
+    with new_executor("jobs.db") as executor:
+        options = {"executor": executor, "on_error": "collect"}
+        rows = fq.apply(lambda row: row["word"] * (1 // row["n"] + 1), frame, **options)
+        assert [failure.place for failure in fq.last_run().failures()] == ["row 0"]
+        assert rows.tolist()[1:] == ["cc", *frame["word"][2:]]
+        groups = fq.apply(lambda x: 6 // int(x["n"].min()), frame.groupby("word"), **options)
+        assert groups.to_dict() == {"ab": None, "c": 6}

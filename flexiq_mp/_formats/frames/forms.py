@@ -18,7 +18,7 @@ from flexiq_mp._model.status import Failure
 from flexiq_mp._pickling.packed import Packed
 from flexiq_mp.errors import OptionError
 
-_WINDOWS = 8  # Grouped rows are put in order one part at a time, which bounds the copy.
+_WINDOWS = 16  # Grouped rows are put in order one part at a time, which bounds the copy.
 _MIN_WINDOW_ROWS = 65_536
 
 

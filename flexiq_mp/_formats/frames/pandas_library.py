@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.typing import DataFrameGroupBy, SeriesGroupBy
 from pandas.core.dtypes.cast import maybe_box_native
+from pandas.core.sorting import get_group_index_sorter
 
 from flexiq_mp._formats.column_types import MAX_EXACT_INTEGER, MisfitError, family_of, type_of
 from flexiq_mp._formats.frames.columns import CODES, LibraryColumn, Numbers, Objects
@@ -117,9 +118,12 @@ class PandasLibrary(Library):
     def grouping(self, grouped: Any) -> Grouping:
         # pandas has no public way to the order of the rows, short of a loop over the groups.
         data, grouper = grouped._selected_obj, grouped._grouper
-        splitter, keys = grouper._get_splitter(data), grouper.result_index
-        bounds = np.searchsorted(splitter._slabels, np.arange(len(keys) + 1))
-        return Grouping(data, splitter._sort_idx, bounds.tolist(), keys, keys.tolist())
+        keys = grouper.result_index
+        numbers = grouper.ids if hasattr(grouper, "ids") else grouper.group_info[0]  # pandas 2
+        # A row of no group has the number -1, and so comes before the first bound.
+        bounds = np.bincount(numbers + 1, minlength=len(keys) + 1).cumsum()
+        order = get_group_index_sorter(numbers, len(keys))
+        return Grouping(data, order, bounds.tolist(), keys, keys.tolist())
 
     def label(self, data: Any, position: int) -> object:
         return data.index[position : position + 1].tolist()[0]
