@@ -18,7 +18,7 @@ test: .venv-test/ready
 
 # Windows CPython under Wine. The script installs what is missing.
 test-windows:
-	tests/systems/wine.sh $(PYTEST) --timeout 300 $(TESTS)
+	tests/systems/wine.sh $(PYTEST) --timeout 600 $(TESTS)
 
 test-windows-quick:
 	$(MAKE) test-windows TESTS="$(QUICK_ON_WINDOWS)"
