@@ -18,7 +18,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from flexiq_mp._coordinator import commands
+from flexiq_mp._coordinator import commands, slot_demand
 from flexiq_mp._coordinator.commands import Command, Reply, RunCommand
 from flexiq_mp._coordinator.engine import Engine
 from flexiq_mp._coordinator.session import Output, RunSession
@@ -27,7 +27,7 @@ from flexiq_mp._model.options import Throttle
 from flexiq_mp._model.status import RunState, Stats
 from flexiq_mp._platform.sync import Latch, SimpleQueue
 from flexiq_mp._pool.local import LocalPool
-from flexiq_mp._pool.protocol import Batch, BatchResult, Pool, PoolRun
+from flexiq_mp._pool.protocol import Batch, BatchResult, ElasticPool, Pool, PoolRun
 from flexiq_mp._pool.reactor import Reactor, Timer
 from flexiq_mp._scheduling.dispatcher import Dispatcher
 from flexiq_mp._store import queries
@@ -60,6 +60,7 @@ class Coordinator:
             read_memory=pool.read_memory if isinstance(pool, LocalPool) else None,
         )
         self._pool = pool
+        self._elastic: ElasticPool | None = None
         self._stray_output = stray_output
         self._idle_seconds = idle_seconds
         self._pid = os.getpid()
@@ -75,6 +76,8 @@ class Coordinator:
         self._discarded: set[DiscardedRuns] = set()
         self._ended_runs = 0
         pool.open(self._reactor, self, limits)
+        if isinstance(pool, ElasticPool):
+            self._elastic = pool
         self._dispatcher.resize(len(pool.slots()))
         self._thread = threading.Thread(target=self._main, name="flexiq-mp", daemon=True)
         self._thread.start()
@@ -334,8 +337,12 @@ class Coordinator:
         if self._is_paused != (is_backed_up := self._stray_output.is_backed_up()):
             self._is_paused = is_backed_up
             self._pool.pause_output(is_backed_up)
+        if self._elastic:
+            self._dispatcher.capacity = self._elastic.capacity
         self._start_deferred()
         self._engine.turn(dispatch=not self._is_paused)
+        if self._elastic:
+            self._elastic.reserve(partial(slot_demand.measure, self._dispatcher))
         self._start_deferred()
         while self._answers:
             reply, answer = self._answers.pop()

@@ -1,3 +1,3 @@
 """The version of the package, where every layer can import it."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

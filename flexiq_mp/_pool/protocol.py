@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from flexiq_mp._ipc.messages import JobSpec, Limits, RunBatch, TaskSpec
 from flexiq_mp._model.memory import Allowance
@@ -126,3 +126,28 @@ class Pool(Protocol):
 
     def close(self) -> None:
         """End every worker and wait for it. No result follows."""
+
+
+class SlotDemand(NamedTuple):
+    """The work that waits for a slot."""
+
+    slots: int  # how many more it could use now
+    batches: int  # how many more it could use, were the pool's capacity unlimited
+    seconds: float  # what it will take, as far as that is known
+    is_known: bool  # False while a function has not been timed, or more items may come
+    names: Sequence[str]  # of the steps that wait, and then of those that run
+
+
+@runtime_checkable
+class ElasticPool(Protocol):
+    """What a pool has besides, if it holds slots only while there is work for them.
+
+    A slot that `slots` no longer lists finishes its batches, and gets no further one.
+    """
+
+    @property
+    def capacity(self) -> int:
+        """The number of slots that it could have now."""
+
+    def reserve(self, measure: Callable[[], SlotDemand]) -> None:
+        """Ask for slots or give them back, after a turn of the coordinator."""

@@ -42,6 +42,7 @@ class Dispatcher:
         self.receivers = {name: Receiver(name, each, chance) for name, each in throttles.items()}
         self.busy: dict[int, list[Assignment]] = {}  # by slot: the running one, and one ahead
         self.round_trip = 0.0
+        self.capacity = 0  # the slots that the pool could get, if that is more than it has
         self.memory = Admission()
         self.held: Request | None = None  # the first that the last plan had no memory for
         self._held_parent: Parent | None = None
@@ -131,7 +132,7 @@ class Dispatcher:
 
     def plan(self, slots: Sequence[int], now: float) -> list[Assignment]:
         """Fill the idle slots, in the order given, and then send ahead where that is safe."""
-        self.resize(len(slots))
+        self.resize(max(len(slots), self.capacity))
         while (due := self.next_due()) is not None and due <= now:
             _, _, request, span = heapq.heappop(self._delayed)
             self.add(request, span)
@@ -139,8 +140,9 @@ class Dispatcher:
             receiver.offer()
         self.memory.start_turn(len(slots), now)
         made = self._fill([slot for slot in slots if slot not in self.busy])
+        offered = set(slots)
         for slot, held in self.busy.items():
-            if len(held) == 1 and self._may_follow(held[0]):
+            if len(held) == 1 and slot in offered and self._may_follow(held[0]):
                 _, request, index = self._first_item(held[0].parent)
                 if claim := self.memory.admit_behind(request.demand, index, slot):
                     made.append(self._assign(held[0].parent, claim))

@@ -166,6 +166,10 @@ class Receiver:
         ahead = {each for at, each in self._lines[parent] if at == each.rank and at < rank}
         return len(ahead) < places
 
+    def line_of(self, parent: Parent | None) -> list[Request]:
+        """The buffered requests that are tied to this parent, or to none, roughly in order."""
+        return list(dict.fromkeys(each for at, each in self._lines[parent] if at == each.rank))
+
     def resize(self, slots: int) -> None:
         if self.throttle.concurrency_per_parent is None:
             for parent in self.parents:

@@ -12,7 +12,7 @@ HOST = "127.0.0.1"
 
 
 @contextlib.contextmanager
-def _client_of_new_cluster(workers):
+def _client_of_new_cluster(workers, **options):
     with (
         distributed.LocalCluster(
             n_workers=workers,
@@ -21,6 +21,7 @@ def _client_of_new_cluster(workers):
             dashboard_address=None,
             scheduler_kwargs={"dashboard": False, "dashboard_address": f"{HOST}:0"},
             silence_logs=logging.CRITICAL,
+            **options,
         ) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
     ):
@@ -46,6 +47,50 @@ def new_executor(request, client):
         return executor
 
     return new_executor
+
+
+class Workers:
+    """Dask workers inside the test's process, which start much sooner than those of a `Farm`."""
+
+    def __init__(self, client):
+        self.client = client
+        self.scheduler = client.cluster.scheduler
+        self.all = []
+
+    def add(self, threads=1, **options):
+        async def start():
+            options.update(host=HOST, dashboard=False, dashboard_address=f"{HOST}:0")
+            return await distributed.Worker(self.scheduler.address, nthreads=threads, **options)
+
+        self.all.append(self.client.sync(start))
+        return self.all[-1]
+
+    def held(self):
+        """The address of each slot's task that is running."""
+        return [
+            worker.address
+            for worker in self.all
+            for task in list(worker.state.executing)
+            if "-flexiq-" in task.key[0]
+        ]
+
+    def new_pool(self, **options):
+        return DaskPool(self.client, **options)
+
+
+@pytest.fixture(scope="module")
+def _client_without_workers():
+    with _client_of_new_cluster(0, processes=False, protocol="tcp") as client:
+        yield client
+
+
+@pytest.fixture
+def workers(_client_without_workers):
+    """Starts with none."""
+    yield (workers := Workers(_client_without_workers))
+    for worker in workers.all:
+        workers.client.sync(worker.close)
+    wait_until(lambda: not workers.scheduler.workers and not workers.scheduler.tasks)
 
 
 class Farm:

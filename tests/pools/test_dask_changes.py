@@ -49,36 +49,47 @@ def test_a_frozen_machine_does_not_hold_up_a_cancel_and_serves_again_later(farm,
         assert fq.map(abs, [-1], executor=executor) == [1]
 
 
-def test_an_item_that_kills_machines_ends_and_no_other_does(farm):
-    def work(x):
-        if x == 150:
+def test_an_item_that_kills_machines_ends_and_no_other_does(farm, tmp_path):
+    def work(pair):
+        if len(pair) != 2 or pair[0] % 2:
+            note(tmp_path / "split", pair[0])
+        if 150 in pair:
             kill(parent_pid())
             time.sleep(60)
-        return x
+        return pair
 
-    for _ in range(5):
+    for _ in range(6):
         farm.add(threads=2)
     with fq.Executor(pool=farm.new_pool()) as executor:
-        results = fq.map(work, range(400), executor=executor, on_error="collect")
+        results = fq.map(work, range(400), executor=executor, on_error="collect", batch_size=2)
+    assert set(notes(tmp_path / "split")) == {"150", "151"}
     failure = results.pop(150)
     assert results == [x for x in range(400) if x != 150]
     assert isinstance(failure.exception, fq.WorkerCrashedError)
     assert "Dask workers were lost" in str(failure.exception)
 
 
-def test_batches_are_cut_around_items_that_were_lost_twice():
+def test_batches_are_cut_around_items_and_groups_that_were_lost_twice():
+    from flexiq_mp._model.ranges import Groups
     from flexiq_mp._pool.dask.remote_worker import PoisonDetector
+    from flexiq_mp._pool.protocol import Batch
 
     task, suspects = TaskSpec(1, 1, "step", "map", Payload(b"")), PoisonDetector()
+
+    def stops(*starts, task=task, groups=None):
+        batches = [Batch(None, task, start, 100, (), (), 0, groups=groups) for start in starts]
+        return [suspects.safe_stop(batch) for batch in batches]
+
     suspects.note_loss(task, 10, 30)
-    assert suspects.safe_stop(task, 0, 100) == 100
+    assert stops(0) == [100]
     suspects.note_loss(task, 20, 40)
-    assert [suspects.safe_stop(task, start, 100) for start in (0, 20, 29, 30)] == [20, 21, 30, 100]
-    assert suspects.safe_stop(task._replace(key=2), 20, 100) == 100
+    assert stops(0, 20, 29, 30) == [20, 21, 30, 100]
+    assert stops(0, 16, 24, 32, groups=Groups(8)) == [16, 24, 32, 100]
+    assert stops(20, task=task._replace(key=2)) == [100]
     suspects.note_loss(task, 25, 26)
     assert [at for at in range(100) if suspects.is_suspect(task, at)] == [25]
     suspects.confirm(task, 25)
-    assert [suspects.safe_stop(task, start, 100) for start in (0, 25, 26)] == [25, 26, 100]
+    assert stops(0, 25, 26) == [25, 26, 100]
 
 
 def test_a_lost_scheduler_is_an_error_and_the_run_resumes_locally(farm, tmp_path):

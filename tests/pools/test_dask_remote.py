@@ -129,8 +129,8 @@ def test_closing_leaves_nothing_and_the_client_open(remote, direct):
         with fq.Executor(pool=DaskPool(client)) as executor:
             assert fq.map(np.negative, [np.ones(1 << 20)], executor=executor)[0].sum() == -(1 << 20)
             run = executor.submit_map(time.sleep, [60])
-            wait_until(lambda: remote.cluster.scheduler.tasks)  # Dask sees that it is in use,
-            assert client.gather(client.map(abs, [-1, -2])) == [1, 2]  # and has its threads still.
+            wait_until(lambda: executor.stats().parents[0].running)
+            assert client.gather(client.map(abs, [-1, -2])) == [1, 2]  # on the other thread
             run.cancel()
             wait_until(lambda: not remote.cluster.scheduler.tasks)
         wait_until(lambda: not leftovers(remote))
@@ -157,18 +157,14 @@ def test_a_killed_caller_leaves_nothing(remote, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (
-            "setattr(handshake, '__version__', '0.0.1')",
-            "has flexiq-mp 0.0.1 on .*, but this process has",
-        ),
-        ("setattr(handshake, 'PYTHON', 'cpython 3.9')", "on cpython 3.9, but this process has"),
-        ("sys.modules.update({handshake.__name__: None})", "needs flexiq-mp .* installed"),
+        ("fq.__version__ = '0.1.0'", "at tcp://.* has flexiq-mp 0.1.0 on .*, but this process has"),
+        ("sys.implementation.cache_tag = 'cpython-39'", "on cpython-39, but this process has"),
+        ("sys.modules['flexiq_mp'] = None", "at tcp://.* needs flexiq-mp .* installed"),
     ],
 )
 def test_another_version_is_an_error_and_the_run_resumes(remote, change, message):
-    imports = "import sys, flexiq_mp as fq; from flexiq_mp._pool.dask import handshake"
-    keep = "fq.kept = handshake.__version__, handshake.PYTHON"
-    remote.run(exec, f"{imports}; {keep}; {change}", {})
+    kept = "sys.modules['flexiq_mp'], fq.__version__, sys.implementation.cache_tag"
+    remote.run(exec, f"import sys, flexiq_mp as fq; sys.kept = {kept}; {change}", {})
     run = fq.Client("job.db").submit_map(abs, [-1], run_id="job")
     try:
         with (
@@ -177,11 +173,7 @@ def test_another_version_is_an_error_and_the_run_resumes(remote, change, message
         ):
             fq.map(abs, [-1], run_id=run.id, executor=executor)
     finally:
-        undo = (
-            "handshake.__version__, handshake.PYTHON = fq.kept;"
-            " sys.modules[handshake.__name__] = handshake"
-        )
-        remote.run(exec, f"{imports}; {undo}", {})
+        remote.run(exec, f"import sys; fq = sys.kept[0]; {kept} = sys.kept", {})
     with fq.Executor("job.db", pool=DaskPool(remote)) as executor:
         assert fq.map(abs, [-1], run_id=run.id, executor=executor) == [1]
 

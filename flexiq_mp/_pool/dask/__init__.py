@@ -1,8 +1,9 @@
 """A pool on a Dask cluster.
 
-Each Dask worker gets an *agent*: a thread of ours that drives a `LocalPool`, with one slot for each
-Dask thread. Batches go straight to the agents, and are not Dask tasks.
+A Dask task holds each slot, so Dask decides where and when it exists. The first such task on a Dask
+worker starts an *agent*: a thread of ours that drives a `LocalPool`. Batches go straight to it.
 
     coordinator's thread          network thread                   each Dask worker
     DaskPool, RemoteWorker  <->   Cluster         <== Channel ==>  Agent  <->  LocalPool
+    SlotTasks               ------------ Dask's scheduler ------>  hold_slot
 """

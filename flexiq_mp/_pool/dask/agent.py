@@ -1,12 +1,15 @@
-"""The agent, which runs on a Dask worker and drives a local pool there."""
+"""What runs on a Dask worker: the tasks that hold slots, and the agent that fills those slots."""
 
 from __future__ import annotations
 
+import dataclasses
+import os
 import threading
+import time
 from collections.abc import Sequence
 from typing import Any
 
-import distributed
+from distributed import Status, Worker
 from distributed.comm import Comm
 
 from flexiq_mp._ipc.messages import (
@@ -24,99 +27,160 @@ from flexiq_mp._pool.protocol import Batch, BatchResult, PoolRun
 from flexiq_mp._pool.reactor import Reactor
 
 _RECHECK_SECONDS = 0.01
-_agents: dict[str, Agent] = {}  # by name; only Dask's event loop changes it
+_POLL_SECONDS = 0.1
+_MAX_UNUSED_SECONDS = 10.0  # A caller that is suspended must not keep threads from others.
+_agents: dict[tuple[str, str], Agent] = {}  # by pool and Dask worker
+_lock = threading.Lock()  # for `_agents`, and each agent's `holders` and `is_connected`
 
 
-async def serve(comm: Comm, name: str, threads: int, limits: Limits) -> None:
-    """Run an agent on this connection, until the connection ends."""
-    channel = protocol.Channel(comm)
-    agent = _agents[name] = Agent(channel, threads, limits)
-    try:
-        await channel.run(agent.receive)
-    finally:
-        del _agents[name]
-        agent.end()
+@dataclasses.dataclass(eq=False, slots=True)
+class _Holder:
+    """A running `hold_slot`. The agent's thread sets `thread`, and counts `batches`."""
+
+    key: protocol.Key
+    released: threading.Event = dataclasses.field(default_factory=threading.Event)
+    thread: int | None = None
+    batches: int = 0
 
 
-def stay_while_busy(name: str) -> None:
-    """Wait until the agent has no runs, as a Dask task that takes no thread.
+def hold_slot(worker: Worker, pool: str, limits: Sequence[Any]) -> None:
+    """Lend this Dask task's thread to a pool, until the pool gives it back."""
+    holder = _Holder(worker.get_current_task())
+    deadline, is_revoked = time.monotonic() + _MAX_UNUSED_SECONDS, False
+    with _lock:
+        agent = _agents.get((pool, worker.address)) or Agent(worker, pool, Limits(*limits))
+        agent.holders.append(holder)
+    agent.reactor.post(agent.grant)
+    while not holder.released.wait(_POLL_SECONDS):
+        if not is_revoked and (is_revoked := _is_wanted_back(worker, holder.key)):
+            agent.reactor.post(lambda: agent.revoke(holder))
+        is_overdue = time.monotonic() > deadline and not holder.batches
+        if is_overdue or (is_revoked and holder.thread is None):
+            break
+    with _lock:
+        agent.holders.remove(holder)
+        if not agent.holders and not agent.is_connected:
+            agent.end()
 
-    Without such a task, Dask may retire a busy worker as idle.
-    """
-    if agent := _agents.get(name):
-        distributed.secede()
-        agent.has_no_runs.wait()
+
+def _is_wanted_back(worker: Worker, key: protocol.Key) -> bool:
+    """Tell whether the Dask worker is retiring, or the task has been cancelled."""
+    is_staying = worker.status in (Status.running, Status.paused)
+    return not is_staying or worker.state.tasks[key].state == "cancelled"
 
 
 class Agent:
     """Passes a `DaskPool`'s messages to a local pool, and sends that pool's answers back.
 
-    A thread of its own holds its state, so that supervision and Dask's event loop never block each
-    other. The event loop calls only `receive` and `end`.
+    It announces itself, waits for one connection to the Dask worker's own port, and ends with that
+    connection. Until then its worker processes stay warm, also while it has no slot. A thread of
+    its own holds its state, so that supervision and Dask's event loop never block each other.
     """
 
-    def __init__(self, channel: protocol.Channel, threads: int, limits: Limits) -> None:
-        self.has_no_runs = threading.Event()
-        self.has_no_runs.set()
-        self._channel = channel
+    def __init__(self, worker: Worker, pool: str, limits: Limits) -> None:
+        self.holders: list[_Holder] = []
+        self.is_connected = False
+        self.reactor = Reactor()
+        self._id, self._name = (pool, worker.address), f"flexiq-mp-{os.urandom(8).hex()}"
+        self._handlers = worker.handlers
+        self._channel: protocol.Channel | None = None
+        self._slots: list[_Holder | None] = [None] * worker.state.nthreads
         self._received = ReceivedCache(PoolRun)
         self._running: dict[int, tuple[int, Batch]] = {}  # the slot and the batch, by id
-        self._batch_ids: dict[Batch, int] = {}
+        self._batch_ids: dict[Batch, tuple[int, _Holder | None]] = {}
         self._is_open = True
         self._is_paused = self._is_backed_up = False
-        self._reactor = Reactor()
-        self._pool = LocalPool(threads)
-        self._pool.open(self._reactor, self, limits)
+        self._pool = LocalPool(len(self._slots))
+        self._pool.open(self.reactor, self, limits)
         threading.Thread(target=self._main, name="flexiq-mp-agent", daemon=True).start()
-
-    # On Dask's event loop.
-
-    def receive(self, frames: Sequence[Any]) -> None:
-        self._reactor.post(lambda: self._handle_all(frames))
+        _agents[self._id], self._handlers[self._name] = self, self._serve
+        worker.log_event(protocol.TOPIC, [pool, worker.address, self._name, None])
 
     def end(self) -> None:
-        self._reactor.post(lambda: self._handle(protocol.Close()))
+        """Take no further holder or connection, and start to close. The caller has `_lock`."""
+        if _agents.get(self._id) is self:
+            del _agents[self._id], self._handlers[self._name]
+            self.reactor.post(lambda: self._handle(protocol.Close()))
+
+    async def _serve(self, comm: Comm) -> None:
+        """Take the pool's connection, on Dask's event loop."""
+        with _lock:
+            self.is_connected = True
+        try:
+            await comm.write(True)
+            for _ in range(protocol.PINGS):
+                await comm.write(await comm.read())
+            self._channel = protocol.Channel(comm)
+            self.reactor.post(self.grant)
+            await self._channel.run(lambda frames: self.reactor.post(lambda: self._take(frames)))
+        finally:
+            with _lock:
+                self.end()
 
     # On the agent's thread.
 
+    def grant(self) -> None:
+        """Give each new holder a free slot, the one that was used most if there is a choice."""
+        with _lock:
+            waiting = [holder for holder in self.holders if holder.thread is None]
+        for holder in waiting if self._channel and self._is_open else ():
+            if None in self._slots:
+                holder.thread = thread = self._slots.index(None)
+                self._slots[thread] = holder
+                self._send(protocol.Granted(thread, holder.key))
+
+    def revoke(self, holder: _Holder) -> None:
+        if holder in self._slots:
+            self._send(protocol.Revoked(self._slots.index(holder)))
+
     def on_outcome(self, batch: Batch, result: BatchResult) -> None:
-        self._channel.send(protocol.Answer(self._batch_ids[batch], result))
+        batch_id, holder = self._batch_ids[batch]
+        self._send(protocol.Answer(batch_id, result))
         if result.final:
-            del self._running[self._batch_ids.pop(batch)]
+            del self._running[batch_id], self._batch_ids[batch]
+            if holder:
+                holder.batches -= 1
 
     def on_output(self, run: PoolRun | None, stream: int, text: str) -> None:
-        self._channel.send(protocol.Printed(run.spec.key if run else None, stream, text))
+        self._send(protocol.Printed(run.spec.key if run else None, stream, text))
         if not self._is_backed_up:
             self._throttle_output()
 
-    def _throttle_output(self) -> None:
-        """Pause the workers' output while the network or the caller is behind with it."""
-        self._is_backed_up = self._channel.is_backed_up
-        self._reactor.post(lambda: self._pool.pause_output(self._is_paused or self._is_backed_up))
-        if self._is_backed_up:
-            self._reactor.call_later(_RECHECK_SECONDS, self._throttle_output)
-
     def on_lost(self, error: Exception) -> None:
         raise error
+
+    def _send(self, message: object) -> None:
+        if self._channel:
+            self._channel.send(message)
+
+    def _throttle_output(self) -> None:
+        """Pause the workers' output while the network or the caller is behind with it."""
+        self._is_backed_up = bool(self._channel and self._channel.is_backed_up)
+        self.reactor.post(lambda: self._pool.pause_output(self._is_paused or self._is_backed_up))
+        if self._is_backed_up:
+            self.reactor.call_later(_RECHECK_SECONDS, self._throttle_output)
 
     def _main(self) -> None:
         failure = None
         try:
             while self._is_open:
-                self._reactor.turn()
+                self.reactor.turn()
         except Exception as error:
             self._is_open, failure = False, repr(error)
         try:
             self._pool.close()
         finally:
-            self._reactor.close()
+            with _lock:
+                self.end()
+                for holder in self.holders:
+                    holder.released.set()
+            self.reactor.close()
             # We are in a cycle with the pool, so these would wait for the garbage collector.
             for held in (self._received, self._running, self._batch_ids):
                 held.clear()
-            self.has_no_runs.set()
-            self._channel.send(protocol.Closed(failure))
+            self._send(protocol.Closed(failure))
 
-    def _handle_all(self, frames: Sequence[Any]) -> None:
+    def _take(self, frames: Sequence[Any]) -> None:
         for message in protocol.decode(frames) if self._is_open else ():
             if self._is_open:
                 self._handle(message)
@@ -127,14 +191,16 @@ class Agent:
                 self._start(message)
             case CallerEnvironment() | Open() | TaskSpec():
                 self._received.remember(message)
-                if self._received.runs:
-                    self.has_no_runs.clear()
             case AddDefinitions():
                 self._received.runs[message.run].definitions += message.by_name.items()
             case protocol.Stop() if message.batch_id in self._running:
                 self._pool.stop(*self._running[message.batch_id])
+            case protocol.Release(thread) if holder := self._slots[thread]:
+                self._slots[thread] = None
+                holder.released.set()
+                self.grant()
             case Forget():
-                self._forget(message.run)
+                self._pool.forget(self._received.forget(message.run))
             case protocol.Pause():
                 self._is_paused = message.paused
                 self._throttle_output()
@@ -150,11 +216,8 @@ class Agent:
             run, task, request.start, request.stop, blocks, request.inputs, message.steal_after
         )
         batch.groups, batch.is_folded = request.groups, request.is_folded
+        if holder := self._slots[slot]:
+            holder.batches += 1
         self._running[request.seq] = slot, batch
-        self._batch_ids[batch] = request.seq
+        self._batch_ids[batch] = request.seq, holder
         self._pool.send(slot, batch)
-
-    def _forget(self, run: int) -> None:
-        self._pool.forget(self._received.forget(run))
-        if not self._received.runs:
-            self.has_no_runs.set()

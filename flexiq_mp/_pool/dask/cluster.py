@@ -1,212 +1,231 @@
-"""The network thread, which tracks a cluster's Dask workers and keeps a channel to each."""
+"""The threads that watch a Dask cluster, and keep a channel to each agent on it."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import os
 import threading
-from collections.abc import Sequence
-from typing import Any, Protocol
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
-from distributed import Client, Future
-from distributed.comm import connect
+from distributed import Client
+from distributed.comm import Comm, connect
 
-from flexiq_mp._ipc.messages import Limits
-from flexiq_mp._pool.dask import agent, handshake, protocol
+from flexiq_mp._pool.dask import protocol
 from flexiq_mp._pool.reactor import Reactor
-from flexiq_mp.errors import PoolError
 
 _POLL_SECONDS = 0.25
+_DIRECT_SECONDS = 2.0
 _CLOSE_SECONDS = 4.0
+_UNUSED_RELAY_SECONDS = 60.0
+# By client and name, since every client hears all of a topic, and has one handler for it.
+_clusters: dict[tuple[str, str], Cluster] = {}
 
 
-@dataclasses.dataclass(eq=False, slots=True)
-class WorkerInfo:
-    """A Dask worker that runs an agent of ours.
-
-    The coordinator's thread sets `has_runs`, and the network thread sets `busy_task`.
-    """
+class WorkerInfo(NamedTuple):
+    """A Dask worker whose agent is connected."""
 
     address: str
-    threads: int
-    name: str
     round_trip: float
     channel: protocol.Channel
-    has_runs: bool = False
-    busy_task: Future[None] | None = None
 
 
 class ClusterListener(Protocol):
     """The receiver of a cluster's events, called in their order on the reactor's thread."""
 
-    def on_joined(self, worker: WorkerInfo) -> None: ...
+    def on_listed(self, threads: Mapping[str, int]) -> None:
+        """Learn how many slots each of the scheduler's workers could give, by address."""
 
-    def on_messages(self, worker: WorkerInfo, messages: Sequence[object]) -> None: ...
+    def on_joined(self, info: WorkerInfo) -> None: ...
 
-    def on_left(self, worker: WorkerInfo) -> None: ...
+    def on_messages(self, info: WorkerInfo, messages: Sequence[object]) -> None: ...
 
-    def on_notice(self, line: str) -> None: ...
+    def on_left(self, info: WorkerInfo) -> None: ...
 
-    def on_failed(self, error: PoolError) -> None:
-        """Learn that the cluster is unusable.
-
-        This comes before its workers leave, so that no item is suspected of that.
-        """
+    def on_failed(self, reason: str) -> None:
+        """Learn that the cluster is unusable, before its workers leave and items are suspected."""
 
     def on_ended(self) -> None:
-        """Learn that the network thread has ended. No call follows."""
+        """Learn that the network thread has ended."""
 
 
 class Cluster:
-    """Polls the Dask scheduler, and starts an agent on each worker that it lists.
+    """Polls the scheduler for its workers, and connects to each agent that announces itself.
 
-    The network thread owns all state. It has its own event loop and connections, because the
-    client's stop without notice when it closes.
+    The network thread has its own event loop and connections, because the client's stop without
+    notice when it closes. Another thread polls, as the client's calls may block for long.
     """
 
     def __init__(
-        self, client: Client, limits: Limits, reactor: Reactor, listener: ClusterListener
+        self,
+        client: Client,
+        count_slots: Callable[[Mapping[str, Any]], int] | None,
+        reactor: Reactor,
+        listener: ClusterListener,
     ) -> None:
+        self.name = os.urandom(8).hex()
+        self.address: str = client.scheduler.address
         self._client = client
-        self._scheduler: str = client.scheduler.address
-        self._security = client.connection_args
-        self._limits = limits
+        self._security = client.security.get_connection_args("client")
+        self._count_slots = count_slots
         self._post = reactor.post
         self._listener = listener
-        self._worker_tasks: dict[str, asyncio.Task[None]] = {}
-        self._workers: dict[str, WorkerInfo] = {}
-        self._unreachable: set[str] = set()
-        self._notice: str | None = None
+        self._tasks: dict[asyncio.Task[Any], protocol.Channel | None] = {}  # one for each agent
         self._ending = asyncio.Event()
         self._loop = asyncio.new_event_loop()
+        _clusters[client.id, self.name] = self
+        client.subscribe_topic(protocol.TOPIC, partial(_on_event, client.id))
         threading.Thread(target=self._main, name="flexiq-mp-dask", daemon=True).start()
+        threading.Thread(target=self._poll, name="flexiq-mp-dask-poll", daemon=True).start()
 
     def close(self) -> None:
         """Start to close, from any thread. `on_ended` follows in seconds, even if hosts hang."""
-        with contextlib.suppress(RuntimeError):  # It has ended already.
-            self._loop.call_soon_threadsafe(self._ending.set)
+        self._call(self._ending.set)
+
+    def fail(self, reason: str) -> None:
+        """Report that the cluster is unusable, and close, from any thread."""
+        if self._client.status in ("closing", "closed"):
+            reason = f"the Dask client of {self.address} has been closed"
+        if not self._ending.is_set():
+            self._post(lambda: self._listener.on_failed(reason))
+            self.close()
+
+    def on_announced(self, address: str, agent: str | None, problem: str | None) -> None:
+        if agent:
+            self._call(self._start_serving, address, agent)
+        else:
+            self.fail(f"the Dask worker at {address} {problem}")
+
+    def _call(self, callback: Callable[..., object], *args: object) -> None:
+        with contextlib.suppress(RuntimeError):  # The network thread has ended.
+            self._loop.call_soon_threadsafe(callback, *args)
+
+    def _poll(self) -> None:
+        known = None
+        try:
+            while not self._ending.is_set():
+                if (threads := self._client.nthreads()) != known:
+                    known = threads
+                    self._report(threads)
+                time.sleep(_POLL_SECONDS)
+        except Exception as error:
+            self.fail(f"lost the Dask scheduler at {self.address}: {error!r}")
+
+    def _report(self, threads: Mapping[str, int]) -> None:
+        if count := self._count_slots:
+            workers = self._client.scheduler_info(n_workers=-1)["workers"]
+            threads = {at: count({**each, "address": at}) for at, each in workers.items()}
+        if not self._ending.is_set():
+            self._post(lambda: self._listener.on_listed(threads))
+
+    # On the network thread.
 
     def _main(self) -> None:
         try:
             with contextlib.closing(self._loop):
                 self._loop.run_until_complete(self._run())
         finally:
+            del _clusters[self._client.id, self.name]
             self._post(self._listener.on_ended)
 
     async def _run(self) -> None:
-        follower = asyncio.create_task(self._follow())
-        await self._ending.wait()
-        follower.cancel()
-        for worker in self._workers.values():
-            worker.channel.send(protocol.Close())
-        if leaving := [self._worker_tasks[address] for address in self._workers]:
+        while not self._ending.is_set():
+            if self._client.status != "running":
+                self.fail(f"lost the Dask scheduler at {self.address}")
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._ending.wait(), _POLL_SECONDS)
+        if leaving := {task: channel for task, channel in self._tasks.items() if channel}:
+            for channel in leaving.values():
+                channel.send(protocol.Close())
             await asyncio.wait(leaving, timeout=_CLOSE_SECONDS)
-        for task in self._worker_tasks.values():
+        for task in self._tasks:
             task.cancel()
-        await asyncio.gather(follower, *self._worker_tasks.values(), return_exceptions=True)
+        await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _fail(self, message: str) -> None:
+    def _start_serving(self, address: str, agent: str) -> None:
+        async def serve() -> None:
+            try:
+                if info := await self._join(address, agent):
+                    self._tasks[task] = info.channel
+                    await self._serve(info)
+            except Exception as error:
+                self.fail(f"cannot work with the Dask worker at {address}: {error!r}")
+
         if not self._ending.is_set():
-            error = PoolError(f"{message}. A stored run can be resumed, on Dask or locally")
-            self._post(lambda: self._listener.on_failed(error))
-            self._ending.set()
+            self._tasks[task := asyncio.create_task(serve())] = None
+            task.add_done_callback(self._tasks.pop)
 
-    async def _follow(self) -> None:
-        try:
-            comm = await connect(self._scheduler, **self._security)
-            with contextlib.ExitStack() as stack:
-                stack.callback(comm.abort)
-                while self._client.status not in ("closing", "closed"):
-                    self._update(await handshake.ask(comm, op="ncores"))
-                    await asyncio.sleep(_POLL_SECONDS)
-            self._fail(f"the Dask client of {self._scheduler} has been closed")
-        except OSError as error:
-            self._fail(f"lost the Dask scheduler at {self._scheduler}: {error}")
-        except Exception as error:
-            self._fail(f"cannot use the Dask scheduler at {self._scheduler}: {error!r}")
-
-    def _update(self, threads: dict[str, int]) -> None:
-        """Join new workers and drop lost ones, given the thread count of each by address."""
-        for address, task in list(self._worker_tasks.items()):
-            if task.done():
-                del self._worker_tasks[address]
-            elif address not in threads:
-                task.cancel()
-        for address in threads.keys() - self._worker_tasks.keys():
-            self._worker_tasks[address] = asyncio.create_task(
-                self._manage_worker(address, threads[address])
-            )
-        for worker in self._workers.values():
-            self._keep_busy(worker)
-        self._unreachable &= threads.keys()
-        self._notify_if_waiting(len(threads))
-
-    def _keep_busy(self, worker: WorkerInfo) -> None:
-        """Keep one Dask task on a worker that has runs. One that failed is not sent again."""
-        if worker.busy_task and worker.busy_task.status in ("finished", "cancelled"):
-            worker.busy_task = None
-        if worker.has_runs and not worker.busy_task and self._client.status == "running":
-            worker.busy_task = self._client.submit(
-                agent.stay_while_busy, worker.name, workers=[worker.address], pure=False
-            )
-
-    def _notify_if_waiting(self, listed: int) -> None:
-        before, self._notice = self._notice, None
-        if listed == len(self._unreachable):
-            lack = "no worker that answers" if listed else "no workers"
-            self._notice = line = f"the Dask cluster at {self._scheduler} has {lack}; waiting"
-            if line != before:
-                self._post(lambda: self._listener.on_notice(line))
-
-    async def _manage_worker(self, address: str, threads: int) -> None:
-        try:
-            if worker := await self._join(address, threads):
-                await self._serve(worker)
-        except PoolError as error:
-            self._fail(str(error))
-        except Exception as error:
-            self._fail(f"cannot work with the Dask worker at {address}: {error!r}")
-
-    async def _join(self, address: str, threads: int) -> WorkerInfo | None:
-        """Start an agent on a Dask worker, or return None if it does not answer.
-
-        It is tried again for as long as the scheduler lists it.
-        """
-        name, direct = f"flexiq-mp-{os.urandom(8).hex()}", self._client.direct_to_workers
-        try:
-            with contextlib.ExitStack() as on_failure:
-                comm = await handshake.connect_to_worker(
-                    address, self._scheduler, name, self._security, direct=direct is not False
-                )
-                on_failure.callback(comm.abort)
-                round_trip = await handshake.measure_round_trip(comm)
-                await handshake.start_agent(comm, address, name, threads, self._limits)
+    async def _join(self, address: str, agent: str) -> WorkerInfo | None:
+        """Connect to an agent, or return None if it does not answer or has gone."""
+        with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
+            comm = await self._connect(address, agent)
+            on_failure.callback(comm.abort)
+            await comm.write({"op": agent})
+            if await comm.read() is True:
+                round_trip = min([await _ping(comm) for _ in range(protocol.PINGS)])
                 on_failure.pop_all()
-        except OSError:
-            self._unreachable.add(address)
-            return None
-        self._unreachable.discard(address)
-        return WorkerInfo(address, threads, name, round_trip, protocol.Channel(comm))
+                return WorkerInfo(address, round_trip, protocol.Channel(comm))
+        return None
 
-    async def _serve(self, worker: WorkerInfo) -> None:
-        self._workers[worker.address] = worker
-        self._post(lambda: self._listener.on_joined(worker))
+    async def _connect(self, address: str, name: str) -> Comm:
+        """Connect to a Dask worker, through the scheduler if only that is open to clients."""
+        if self._client.direct_to_workers is not False:
+            with contextlib.suppress(OSError):
+                return await connect(address, timeout=_DIRECT_SECONDS, **self._security)
+        await asyncio.to_thread(self._client.run_on_scheduler, _open_relay, name, address)
+        comm = await connect(self.address, **self._security)
+        await comm.write({"op": name, "reply": False})
+        return comm
+
+    async def _serve(self, info: WorkerInfo) -> None:
+        def deliver(frames: Sequence[Any]) -> bool:
+            messages = protocol.decode(frames)
+            self._post(lambda: self._listener.on_messages(info, messages))
+            if isinstance(last := messages[-1], protocol.Closed) and last.failure:
+                self.fail(f"flexiq-mp failed on the Dask worker at {info.address}: {last.failure}")
+            return isinstance(last, protocol.Closed)
+
+        self._post(lambda: self._listener.on_joined(info))
         try:
-            await worker.channel.run(lambda frames: self._deliver(worker, frames))
-        except OSError as error:  # Not the network's: a blob could not be read or written here.
-            self._fail(f"cannot pass data to or from {worker.address}: {error}")
+            await info.channel.run(deliver)
+        except Exception as error:  # Not the network's: a blob could not be read or written here.
+            self.fail(f"cannot pass data to or from {info.address}: {error!r}")
         finally:
-            del self._workers[worker.address]
-            worker.busy_task = None
-            self._post(lambda: self._listener.on_left(worker))
+            self._post(lambda: self._listener.on_left(info))
 
-    def _deliver(self, worker: WorkerInfo, frames: Sequence[Any]) -> bool:
-        """Pass an agent's messages to the listener, and tell whether they were its last."""
-        messages = protocol.decode(frames)
-        self._post(lambda: self._listener.on_messages(worker, messages))
-        last = messages[-1]
-        if isinstance(last, protocol.Closed) and last.failure:
-            self._fail(f"flexiq-mp failed on the Dask worker at {worker.address}: {last.failure}")
-        return isinstance(last, protocol.Closed)
+
+def _on_event(client: str, event: tuple[float, Sequence[Any]]) -> None:
+    _, (name, *announcement) = event
+    if cluster := _clusters.get((client, name)):
+        cluster.on_announced(*announcement)
+
+
+async def _ping(comm: Comm) -> float:
+    began = time.perf_counter()
+    await comm.write(0)
+    await comm.read()
+    return time.perf_counter() - began
+
+
+def _open_relay(name: str, address: str, dask_scheduler: Any) -> None:
+    """Have the scheduler join the one connection that asks for `name` to a Dask worker."""
+    handlers = dask_scheduler.handlers
+    security = dask_scheduler.security.get_connection_args("scheduler")
+
+    async def copy(source: Comm, target: Comm) -> None:
+        while True:
+            await target.write(await source.read())
+
+    async def relay(comm: Comm) -> None:
+        del handlers[name]
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            stack.callback(comm.abort)
+            worker = await connect(address, timeout=_DIRECT_SECONDS, deserialize=False, **security)
+            stack.callback(worker.abort)
+            await protocol.until_one_ends(copy(comm, worker), copy(worker, comm))
+
+    handlers[name] = relay
+    asyncio.get_running_loop().call_later(_UNUSED_RELAY_SECONDS, handlers.pop, name, None)

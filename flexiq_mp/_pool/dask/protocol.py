@@ -16,6 +16,11 @@ from flexiq_mp._ipc.messages import RunBatch
 from flexiq_mp._platform.blobs import Blob
 from flexiq_mp._pool.protocol import BatchResult
 
+# Workers log [pool, their address, the agent's handler, a problem] here, with one of the last two.
+TOPIC = "flexiq-mp"
+PINGS = 3
+Key = tuple[str, int]  # of a slot's Dask task
+
 _MAX_INLINE_SIZE = 64 << 10  # Dask copies what is inline, and limits it to 2 GB.
 _MAX_UNSENT = 64
 
@@ -36,6 +41,12 @@ class Stop(NamedTuple):
     batch_id: int
 
 
+class Release(NamedTuple):
+    """A request to end the Dask task that holds this slot, which answers every `Granted`."""
+
+    thread: int
+
+
 class Pause(NamedTuple):
     """A request to stop or resume reading the workers' output."""
 
@@ -51,6 +62,19 @@ class Close(NamedTuple):
 
 
 # From the agent.
+
+
+class Granted(NamedTuple):
+    """The news that the Dask task `key` holds this slot."""
+
+    thread: int
+    key: Key
+
+
+class Revoked(NamedTuple):
+    """The news that Dask wants this slot back, as its worker retires or its task is cancelled."""
+
+    thread: int
 
 
 class Answer(NamedTuple):
@@ -89,6 +113,11 @@ class Channel:
     def send(self, *messages: object) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed, and the connection with it.
             self._loop.call_soon_threadsafe(self._outbox.put_nowait, messages)
+
+    def abort(self) -> None:
+        """End the connection, from any thread."""
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._comm.abort)
 
     @property
     def is_backed_up(self) -> bool:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import defaultdict, deque
+from collections.abc import Callable
 from functools import partial
 
 from flexiq_mp._ipc.messages import CallerEnvironment, RunBatch, TaskSpec
 from flexiq_mp._model.payloads import ErrorRecord, FailedAttempt
 from flexiq_mp._pool.dask import protocol
 from flexiq_mp._pool.dask.cluster import WorkerInfo
-from flexiq_mp._pool.protocol import Batch, BatchResult, Listener, PoolRun
+from flexiq_mp._pool.protocol import Batch, BatchResult, PoolRun
 from flexiq_mp._pool.reactor import Reactor
 from flexiq_mp._pool.sent_cache import SentCache
 
@@ -22,8 +23,8 @@ _LOSSES_TO_BLAME = 3
 class PoisonDetector:
     """Finds an item that takes down whole Dask workers, from what each had when it was lost.
 
-    After two losses an item gets a batch to itself, and after three a worker. The coordinator's
-    thread owns this object.
+    After two losses an item or group gets a batch to itself, and after three a worker. The
+    coordinator's thread owns this object.
     """
 
     def __init__(self) -> None:
@@ -37,12 +38,13 @@ class PoisonDetector:
         spans = self._spans.get(task.job, ())
         return sum(key == task.key and start <= at < stop for key, start, stop in spans)
 
-    def safe_stop(self, task: TaskSpec, start: int, stop: int) -> int:
-        """Return where to cut a batch, so that a suspect is the only item in its own."""
+    def safe_stop(self, batch: Batch) -> int:
+        """Return where to cut a batch, so that a suspect's group is the only one in its own."""
+        task, start, stop = batch.task, batch.start, batch.stop
         edges = [low for _, low, _ in self._spans.get(task.job, ()) if start < low < stop]
         for at in sorted([start, *edges]):
             if self.losses(task, at) >= _LOSSES_TO_RUN_SINGLY:
-                return max(at, start + 1)
+                return max(batch.group_of(at)[0], batch.group_of(start)[1])
         return stop
 
     def is_suspect(self, task: TaskSpec, at: int) -> bool:
@@ -69,6 +71,7 @@ class _RemoteBatch:
     start: int
     stop: int
     run_alone: bool
+    is_stopped: bool = False
 
 
 class RemoteWorker:
@@ -78,14 +81,17 @@ class RemoteWorker:
     """
 
     def __init__(
-        self, info: WorkerInfo, reactor: Reactor, listener: Listener, poison: PoisonDetector
+        self,
+        info: WorkerInfo,
+        reactor: Reactor,
+        on_outcome: Callable[[Batch, BatchResult], None],
+        poison: PoisonDetector,
     ) -> None:
         self.info = info
         self._reactor = reactor
-        self._listener = listener
+        self._on_outcome = on_outcome
         self._poison = poison
         self._sent_cache = SentCache()
-        self._runs: set[int] = set()
         self._batch_ids = itertools.count()
         self._sent: dict[int, _RemoteBatch] = {}
         self._given_up: set[int] = set()  # returned, though they may still occupy their slots
@@ -94,7 +100,7 @@ class RemoteWorker:
         self._pending: deque[tuple[Batch, BatchResult]] = deque()
 
     def send(self, thread: int, batch: Batch) -> None:
-        stop = self._poison.safe_stop(batch.task, batch.start, batch.stop)
+        stop = self._poison.safe_stop(batch)
         if stop < batch.stop:
             self._emit_later(batch, BatchResult(False, returned=[(stop, batch.stop)]))
         is_suspect = self._poison.is_suspect(batch.task, batch.start)
@@ -103,7 +109,8 @@ class RemoteWorker:
 
     def stop(self, batch: Batch) -> None:
         for batch_id, remote in self._sent.items():
-            if remote.batch is batch:
+            if remote.batch is batch and not remote.is_stopped:
+                remote.is_stopped = True
                 self.info.channel.send(protocol.Stop(batch_id))
                 self._reactor.call_later(_STOP_SECONDS, partial(self._give_up, batch_id))
         for remote in [remote for remote in self._waiting if remote.batch is batch]:
@@ -112,11 +119,9 @@ class RemoteWorker:
         self._send_waiting()
 
     def forget(self, run: PoolRun) -> None:
-        if run.spec.key in self._runs:
-            self._runs.remove(run.spec.key)
-            self._sent_cache.forget(run.spec.key)
-            self.info.channel.send(*self._sent_cache.take_unsent())
-            self.info.has_runs = bool(self._runs)
+        self._sent_cache.forget(run.spec.key)
+        if messages := self._sent_cache.take_unsent():
+            self.info.channel.send(*messages)
 
     def on_answer(self, batch_id: int, result: BatchResult) -> None:
         if batch_id in self._given_up:
@@ -142,11 +147,12 @@ class RemoteWorker:
         self._sent.clear()
         self._waiting.clear()
         # Also a batch that was sent ahead: it may have started before we heard of the one before.
-        for remote in sent:
+        lost = [remote for remote in sent if remote.start < remote.stop and not remote.is_stopped]
+        for remote in lost:
             self._poison.note_loss(remote.batch.task, remote.start, remote.stop)
-        if sum(remote.stop - remote.start for remote in sent) == 1:
-            lone = next(remote for remote in sent if remote.start < remote.stop)
-            if self._poison.is_suspect(lone.batch.task, lone.start):
+        for lone in lost if len(lost) == 1 else ():
+            is_one_group = lone.stop <= lone.batch.group_of(lone.start)[1]
+            if is_one_group and self._poison.is_suspect(lone.batch.task, lone.start):
                 sent.remove(lone)
                 self._emit(lone.batch, self._blame(lone))
         for remote in sent + waiting:
@@ -165,6 +171,8 @@ class RemoteWorker:
 
     def _blame(self, remote: _RemoteBatch) -> BatchResult:
         task, at = remote.batch.task, remote.start
+        if remote.stop - at > 1:
+            return _returned(remote)._replace(halved_at=(at + remote.stop) // 2)
         self._poison.confirm(task, at)
         message = (
             f"{self._poison.losses(task, at)} Dask workers were lost while they had this item;"
@@ -194,8 +202,6 @@ class RemoteWorker:
         *preamble, request = self._sent_cache.messages_for(batch, batch_id)
         assert isinstance(request, RunBatch)
         self._sent[batch_id] = remote
-        self.info.has_runs = True
-        self._runs.add(batch.task.job)
         self.info.channel.send(*preamble, protocol.Start(remote.thread, batch.steal_after, request))
 
     def _emit_later(self, batch: Batch, result: BatchResult) -> None:
@@ -203,14 +209,12 @@ class RemoteWorker:
         self._reactor.post(self._emit_pending)
 
     def _emit(self, batch: Batch, result: BatchResult) -> None:
-        self._pending.append(
-            (batch, result)
-        )  # It must not overtake an earlier result of its batch.
+        self._pending.append((batch, result))  # It must not overtake an earlier one of its batch.
         self._emit_pending()
 
     def _emit_pending(self) -> None:
         while self._pending:
-            self._listener.on_outcome(*self._pending.popleft())
+            self._on_outcome(*self._pending.popleft())
 
 
 def _portable(run: PoolRun) -> PoolRun:

@@ -1,0 +1,196 @@
+"""What follows from a Dask task's holding each slot."""
+
+import time
+
+import pytest
+from support import note, notes, wait_for_file, wait_until
+
+import flexiq_mp as fq
+
+
+def waiting_for(go):
+    def work(x):
+        note(go.with_name("started"), x)
+        wait_for_file(go)
+        return x
+
+    return work
+
+
+def test_an_adaptive_cluster_grows_with_the_work_and_shrinks_to_nothing(workers, tmp_path):
+    cluster = workers.client.cluster
+    adaptive = cluster.adapt(minimum=0, maximum=3, interval="50ms", target_duration="1s")
+    try:
+        with fq.Executor(pool=workers.new_pool()) as executor:
+            run = executor.submit_map(waiting_for(tmp_path / "go"), range(20))
+            wait_until(lambda: len(notes(tmp_path / "started")) == 3)
+            (tmp_path / "go").touch()
+            assert run.result() == list(range(20))
+            wait_until(lambda: not cluster.workers and not workers.scheduler.tasks)
+            assert fq.map(abs, [-1], executor=executor) == [1]
+        wait_until(lambda: not cluster.workers)
+    finally:
+        adaptive.stop()
+
+
+def test_waiting_work_asks_for_no_more_workers_than_it_could_use(workers, tmp_path):
+    workers.add()
+    throttle = fq.Throttle(parents=1, concurrency_per_parent=3)
+    with fq.Executor(pool=workers.new_pool(), throttle=throttle) as executor:
+        run = executor.submit_map(waiting_for(tmp_path / "go"), range(100))
+        wait_until(lambda: workers.scheduler.adaptive_target("1ms") == 3)
+        assert len(workers.held()) == 1
+        run.cancel()
+        wait_until(lambda: not workers.scheduler.tasks)
+
+
+def test_an_item_outlives_five_retirements(workers, tmp_path):
+    with fq.Executor(pool=workers.new_pool()) as executor:
+        run = executor.submit_map(waiting_for(tmp_path / "go"), [7])
+        for count in range(1, 6):
+            worker = workers.add()
+            wait_until(lambda count=count: len(notes(tmp_path / "started")) == count)
+            if count % 2:
+                workers.client.sync(worker.close_gracefully)  # as at the end of its `lifetime`
+            else:
+                assert workers.client.retire_workers([worker.address])
+        (tmp_path / "go").touch()
+        workers.add()
+        assert run.result() == [7]
+        assert run.status().node("work").attempts == 1
+
+
+def test_a_slot_whose_task_is_cancelled_is_replaced_at_no_cost(workers, tmp_path):
+    import distributed
+
+    workers.add()
+    with fq.Executor(pool=workers.new_pool()) as executor:
+        run = executor.submit_map(waiting_for(tmp_path / "go"), [7])
+        wait_until(lambda: notes(tmp_path / "started"))
+        client = workers.client
+        client.cancel([distributed.Future(key, client) for key in list(workers.scheduler.tasks)])
+        wait_until(lambda: len(notes(tmp_path / "started")) == 2)
+        (tmp_path / "go").touch()
+        assert (run.result(), run.status().node("work").attempts) == ([7], 1)
+
+
+@pytest.mark.parametrize("options", [{"resources": {"GPU": 0.5}}, {"workers": "special"}])
+def test_slots_are_only_where_the_options_allow(workers, tmp_path, capsys, options):
+    workers.add(threads=2)
+    with fq.Executor(pool=workers.new_pool(**options)) as executor:
+        run = executor.submit_map(waiting_for(tmp_path / "go"), range(6))
+        wait_until(lambda: "has no worker that fits the pool; waiting" in capsys.readouterr().err)
+        threads = 2 if "workers" in options else 4
+        special = workers.add(threads, name="special", resources={"GPU": 1})
+        wait_until(lambda: len(notes(tmp_path / "started")) == 2)
+        assert workers.held() == [special.address] * 2
+        assert executor.stats().workers == 2
+        (tmp_path / "go").touch()
+        assert run.result() == list(range(6))
+
+
+@pytest.mark.parametrize(("priority", "order"), [(1, ["ours", "other"]), (-1, ["other", "ours"])])
+def test_priority_decides_who_gets_a_thread_that_is_in_use(workers, tmp_path, priority, order):
+    worker, client, log = workers.add(), workers.client, tmp_path / "log"
+    blocker = client.submit(wait_for_file, tmp_path / "go")
+    wait_until(lambda: worker.state.executing)
+    with fq.Executor(pool=workers.new_pool(priority=priority)) as executor:
+        other = client.submit(note, log, "other")
+        run = executor.submit_map(lambda name: note(log, name), ["ours"])
+        wait_until(lambda: len(worker.state.ready) == 2)
+        assert not notes(log)
+        (tmp_path / "go").touch()
+        run.result()
+        client.gather([blocker, other])
+    assert notes(log) == order
+
+
+def test_other_tasks_get_their_turn_during_an_endless_run(workers, tmp_path):
+    worker = workers.add()
+
+    def work(x):
+        note(tmp_path / "running", "start")
+        time.sleep(0.02)
+        note(tmp_path / "running", "stop")
+
+    def look(_):
+        before = notes(tmp_path / "running")
+        time.sleep(0.01)
+        return before[-1], notes(tmp_path / "running") == before
+
+    with fq.Executor(pool=workers.new_pool()) as executor:
+        run = executor.submit_map(work, range(10_000))
+        wait_until(lambda: notes(tmp_path / "running") and worker.state.executing)
+        # So many that the scheduler queues them, and sends them only to a worker that has room.
+        assert set(workers.client.gather(workers.client.map(look, range(8)))) == {("stop", True)}
+        count = len(notes(tmp_path / "running"))
+        wait_until(lambda: len(notes(tmp_path / "running")) > count)
+        run.cancel()
+
+
+def test_the_task_stream_names_the_functions(workers):
+    import distributed
+    from dask.utils import key_split
+
+    def first_step(x):
+        return x
+
+    def second_step(x):
+        time.sleep(0.05)
+
+    workers.add()
+    with (
+        distributed.get_task_stream(workers.client) as stream,
+        fq.Executor(pool=workers.new_pool()) as executor,
+    ):
+        fq.map(first_step, range(3), executor=executor)
+        fq.map(second_step, range(20), executor=executor)
+    assert {(key_split(each["key"]), each["status"]) for each in stream.data} == {
+        ("first_step-flexiq", "OK"),
+        ("second_step-flexiq", "OK"),
+    }
+
+
+def test_a_group_is_only_halved_when_it_takes_workers_with_it(workers, tmp_path):
+
+    calls = tmp_path / "calls"
+
+    def work(group):
+        note(calls, f"{group[0]}-{group[-1]}")
+        if 5 in group:
+            time.sleep(60)
+        return group
+
+    def count_fatal_calls():
+        return sum(call in ("4-7", "4-5", "5-5") for call in notes(calls))
+
+    def cut_connections(worker):
+        for comm in list(worker._comms):
+            comm.abort()
+
+    worker = workers.add()
+    with fq.Executor(pool=workers.new_pool()) as executor:
+        run = executor.submit_map(work, range(12), batch_size=4)
+        for count in range(1, 6):
+            wait_until(lambda count=count: count_fatal_calls() == count)
+            worker.loop.add_callback(cut_connections, worker)  # To the pool, the machine has died.
+        results = run.result(on_error="collect")
+    assert isinstance(results.pop(5).exception, fq.WorkerCrashedError)
+    assert results == [x for x in range(12) if x != 5]
+    assert set(notes(calls)) == {"0-3", "4-7", "8-11", "4-5", "6-7", "4-4", "5-5"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"resources": ["GPU"]},
+        {"resources": {"GPU": 0}},
+        {"priority": "high"},
+        {"workers": []},
+        {"workers": 4},
+        {"allow_other_workers": True},
+    ],
+)
+def test_a_bad_option_is_named(workers, options):
+    with pytest.raises(fq.OptionError, match=next(iter(options))):
+        workers.new_pool(**options)
