@@ -28,7 +28,7 @@ from flexiq_mp._pool.reactor import Reactor
 
 _RECHECK_SECONDS = 0.01
 _POLL_SECONDS = 0.1
-_MAX_UNUSED_SECONDS = 10.0  # A caller that is suspended must not keep threads from others.
+_MAX_UNUSED_SECONDS = 30.0  # A caller that is suspended must not keep threads from others.
 _agents: dict[tuple[str, str], Agent] = {}  # by pool and Dask worker
 _lock = threading.Lock()  # for `_agents`, and each agent's `holders` and `is_connected`
 
@@ -41,21 +41,23 @@ class _Holder:
     released: threading.Event = dataclasses.field(default_factory=threading.Event)
     thread: int | None = None
     batches: int = 0
+    is_revoked: bool = False
 
 
 def hold_slot(worker: Worker, pool: str, limits: Sequence[Any]) -> None:
     """Lend this Dask task's thread to a pool, until the pool gives it back."""
     holder = _Holder(worker.get_current_task())
-    deadline, is_revoked = time.monotonic() + _MAX_UNUSED_SECONDS, False
+    deadline = time.monotonic() + _MAX_UNUSED_SECONDS
     with _lock:
         agent = _agents.get((pool, worker.address)) or Agent(worker, pool, Limits(*limits))
         agent.holders.append(holder)
     agent.reactor.post(agent.grant)
     while not holder.released.wait(_POLL_SECONDS):
-        if not is_revoked and (is_revoked := _is_wanted_back(worker, holder.key)):
+        if not holder.is_revoked and _is_wanted_back(worker, holder.key):
+            holder.is_revoked = True
             agent.reactor.post(lambda: agent.revoke(holder))
         is_overdue = time.monotonic() > deadline and not holder.batches
-        if is_overdue or (is_revoked and holder.thread is None):
+        if is_overdue or (holder.is_revoked and holder.thread is None):
             break
     with _lock:
         agent.holders.remove(holder)
@@ -105,6 +107,8 @@ class Agent:
     async def _serve(self, comm: Comm) -> None:
         """Take the pool's connection, on Dask's event loop."""
         with _lock:
+            if self.is_connected or _agents.get(self._id) is not self:
+                return
             self.is_connected = True
         try:
             await comm.write(True)
@@ -120,11 +124,11 @@ class Agent:
     # On the agent's thread.
 
     def grant(self) -> None:
-        """Give each new holder a free slot, the one that was used most if there is a choice."""
+        """Give each new holder the first free slot, so that few worker processes are started."""
         with _lock:
             waiting = [holder for holder in self.holders if holder.thread is None]
         for holder in waiting if self._channel and self._is_open else ():
-            if None in self._slots:
+            if None in self._slots and not holder.is_revoked:
                 holder.thread = thread = self._slots.index(None)
                 self._slots[thread] = holder
                 self._send(protocol.Granted(thread, holder.key))

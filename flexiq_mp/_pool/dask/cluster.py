@@ -75,6 +75,7 @@ class Cluster:
         self._listener = listener
         self._tasks: dict[asyncio.Task[Any], protocol.Channel | None] = {}  # one for each agent
         self._ending = asyncio.Event()
+        self._stops_polling = threading.Event()
         self._loop = asyncio.new_event_loop()
         _clusters[client.id, self.name] = self
         client.subscribe_topic(protocol.TOPIC, partial(_on_event, client.id))
@@ -83,6 +84,7 @@ class Cluster:
 
     def close(self) -> None:
         """Start to close, from any thread. `on_ended` follows in seconds, even if hosts hang."""
+        self._stops_polling.set()
         self._call(self._ending.set)
 
     def fail(self, reason: str) -> None:
@@ -106,11 +108,11 @@ class Cluster:
     def _poll(self) -> None:
         known = None
         try:
-            while not self._ending.is_set():
+            while not self._stops_polling.is_set():
                 if (threads := self._client.nthreads()) != known:
                     known = threads
                     self._report(threads)
-                time.sleep(_POLL_SECONDS)
+                self._stops_polling.wait(_POLL_SECONDS)
         except Exception as error:
             self.fail(f"lost the Dask scheduler at {self.address}: {error!r}")
 
@@ -118,8 +120,7 @@ class Cluster:
         if count := self._count_slots:
             workers = self._client.scheduler_info(n_workers=-1)["workers"]
             threads = {at: count({**each, "address": at}) for at, each in workers.items()}
-        if not self._ending.is_set():
-            self._post(lambda: self._listener.on_listed(threads))
+        self._post(lambda: self._listener.on_listed(threads))
 
     # On the network thread.
 
@@ -223,7 +224,7 @@ def _open_relay(name: str, address: str, dask_scheduler: Any) -> None:
         del handlers[name]
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             stack.callback(comm.abort)
-            worker = await connect(address, timeout=_DIRECT_SECONDS, deserialize=False, **security)
+            worker = await connect(address, deserialize=False, **security)
             stack.callback(worker.abort)
             await protocol.until_one_ends(copy(comm, worker), copy(worker, comm))
 

@@ -101,7 +101,8 @@ class SlotTasks:
     def request(self, count: int, name: str, options: Mapping[str, Any]) -> None:
         for future in self._submit(self._source, count, name, options):
             self.waiting[future.key] = future
-            future.add_done_callback(self._report)
+            # Not `add_done_callback`, whose thread is gone while the interpreter exits.
+            self._client.loop.add_callback(self._report, future)
 
     def claim(self, key: Key) -> bool:
         """Note that a task has started. Return False if it is cancelled, or a repeat by Dask."""
@@ -135,6 +136,6 @@ class SlotTasks:
         keys = list(zip([self.group_for(name)] * count, self._numbers, strict=False))
         return self._client.map(exec, [source] * count, [{}] * count, key=keys, **options)
 
-    def _report(self, future: Future[None]) -> None:
-        error = future.exception() if future.status == "error" else None
+    async def _report(self, future: Future[None]) -> None:
+        error = await future.exception()
         self._on_done(future.key, None if isinstance(error, KilledWorker) else error)
