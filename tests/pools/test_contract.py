@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+import operator
 import os
 import random
 import sys
@@ -140,15 +141,20 @@ def test_workers_are_initialized_and_recycled(new_executor):
     assert len({pid for _, pid in pairs}) >= 3
 
 
-def test_a_workflow_fans_out_and_in(new_executor):
+def test_groups_totals_and_a_flattened_workflow(new_executor):
     workflow = (
         fq.Workflow("sum")
-        .step("seed", lambda n: list(range(n)), args=(500,))
-        .fan_out("square", lambda x: x * x, after="seed")
+        .step("seed", lambda n: list(range(0, n, 2)), args=(500,))
+        .fan_out("pair", lambda x: [x, x + 1], after="seed", flatten=True)
+        .fan_out("square", lambda x: x * x, after="pair", memory=1_000_000)
         .fan_in("sum", sum, after="square")
     )
     with new_executor("job.db") as executor:
         assert executor.submit_workflow(workflow).result() == sum(x * x for x in range(500))
+        sizes = fq.map(lambda xs: [len(xs)] * len(xs), range(100), batch_size=8, executor=executor)
+        assert sizes == [8] * 96 + [4] * 4
+        total = fq.reduce(abs, range(5000), operator.add, merge=operator.add, executor=executor)
+        assert total == sum(range(5000))
 
 
 def test_futures_and_csv_files(new_executor):
