@@ -7,6 +7,7 @@ import datetime
 import math
 from collections.abc import Callable, Mapping, Sequence, Set
 from decimal import Decimal
+from operator import countOf
 from pathlib import PurePath
 from typing import Any
 
@@ -39,10 +40,13 @@ class JsonTask(Adapter):
             if isinstance(result, dict) and result:
                 try:
                     line = encode(result)
+                    # msgspec writes NaN as null, so each null must be one of the row's Nones.
+                    nulls = line.count(b"null")
+                    if not nulls or nulls == countOf(result.values(), None):
+                        return 1, line + b"\n"
                 except _REFUSALS:
-                    return 1, line_of(result)
-                # `find` is several times quicker than `in`, which first tries for an integer.
-                return 1, line + b"\n" if line.find(b"null") < 0 else line_of(result, line)
+                    line = b""
+                return 1, line_of(result, line)
             rows = rows_in(result)
             return len(rows), b"".join(map(line_of, rows))
 
