@@ -264,7 +264,10 @@ class Supervisor:
             self._startup_failures = 0
             error = exit_errors.crashed(code, "ran this item", dump)
             return sent.blame(seq, error, self._clock() - sent.began, crashed=True)
-        self._startup_failures += 1 if spawn.was_killed(code) else _FAILURES_PER_CRASH
+        # On Windows 1 is also the code of a kill, but a killed process gives no reason.
+        has_failed = code == 1 and phase == progress_page.STARTING and process.stderr_tail
+        is_kill = spawn.was_killed(code) and not has_failed
+        self._startup_failures += 1 if is_kill else _FAILURES_PER_CRASH
         if self._startup_failures < _MAX_STARTUP_FAILURES:
             return sent.abandon()
         if phase in _BATCH_WORK:

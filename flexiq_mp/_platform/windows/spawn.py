@@ -131,6 +131,9 @@ class _Process:
             _CreateProcess(
                 command[0], line, None, None, True, flags, block, None, byref(startup), byref(made)
             )
+        except OSError as error:
+            error.filename = command[0]
+            raise
         finally:
             _DeleteAttributes(attributes)
         _winapi.CloseHandle(made.thread)
