@@ -1,11 +1,13 @@
 import contextlib
 import os
 import re
-import signal
+import subprocess
+import textwrap
 import time
 
 import pytest
-from support import posix_only, run_script, start_script, wait_for_file
+from faults import kit
+from support import INTERRUPTIBLE, IS_WINDOWS, interrupt, run_script, start_script, wait_for_file
 
 import flexiq_mp as fq
 from flexiq_mp._display.progress import Bars
@@ -15,12 +17,14 @@ PRELUDE = "import logging, sys, time; import flexiq_mp as fq; from support impor
 
 def on_terminal(source, size=(24, 80), meanwhile=lambda process: None):
     """All that a script writes to a terminal."""
+    if IS_WINDOWS:
+        return on_a_pipe_that_says_it_is_a_terminal(source, size[1], meanwhile)
     import pty
     import termios
 
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, size)
-    with start_script(PRELUDE + source, stdout=theirs, stderr=theirs) as process:
+    with start_script(PRELUDE + source, stdout=theirs, stderr=theirs, **INTERRUPTIBLE) as process:
         os.close(theirs)
         written = b""
         try:
@@ -32,6 +36,22 @@ def on_terminal(source, size=(24, 80), meanwhile=lambda process: None):
         finally:
             process.kill()
             os.close(ours)
+    return written.decode()
+
+
+def on_a_pipe_that_says_it_is_a_terminal(source, columns, meanwhile):
+    """Windows has no pty, and a console keeps only what is left to be seen."""
+    pretend = f"""
+        sys.stdout.isatty = sys.stderr.isatty = lambda: True
+        sys.stdout.reconfigure(line_buffering=True)
+        os.get_terminal_size = lambda _: os.terminal_size(({columns}, 24))
+    """
+    source = textwrap.dedent(pretend) + PRELUDE + source
+    options = {"stderr": subprocess.STDOUT, "text": False, **INTERRUPTIBLE}
+    with kit.running("import os, sys" + source, **options) as process:
+        meanwhile(process)
+        written, _ = process.communicate(timeout=50)
+    assert process.returncode == 0, written
     return written.decode()
 
 
@@ -53,7 +73,6 @@ def screen(written):
     return [line.rstrip() for line in lines if line.strip()]
 
 
-@posix_only("Windows has no pty")
 def test_only_a_call_that_keeps_a_person_waiting_gets_a_bar():
     source = """
         from flexiq_mp._display.progress import Bars
@@ -69,7 +88,6 @@ def test_no_bar_in_a_log_file():
     assert run_script(PRELUDE + " fq.map(time.sleep, [0.6])") == ("", "")
 
 
-@posix_only("Windows has no pty")
 def test_output_does_not_tear_the_bar():
     source = """
         logging.basicConfig(format="%(message)s")
@@ -86,14 +104,12 @@ def test_output_does_not_tear_the_bar():
     assert bar.startswith("talking: 100%")
 
 
-@posix_only("Windows has no pty")
 def test_half_a_line_is_not_overwritten():
     source = " fq.map(lambda _: print('half', end=''), [1], progress='x')"
     half, bar = screen(on_terminal(source, (0, 0)))  # as in some containers
     assert half == "half" and bar.startswith("x: 100%")
 
 
-@posix_only("Windows has no pty")
 def test_one_bar_for_each_fan_out():
     source = """
         workflow = fq.Workflow("w").step("seed", list, args=([0.05] * 6,))
@@ -108,7 +124,6 @@ def test_one_bar_for_each_fan_out():
     assert after == "after"
 
 
-@posix_only("Windows has no pty")
 def test_it_sits_below_the_programs_own_bar():
     source = """
         from tqdm import tqdm
@@ -120,7 +135,6 @@ def test_it_sits_below_the_programs_own_bar():
     assert [line.partition(":")[0] for line in screen(written)] == ["hello", "inner", "outer"]
 
 
-@posix_only("Windows has no pty")
 def test_bars_and_prints_work_after_ctrl_c():
     source = """
         try:
@@ -129,11 +143,11 @@ def test_bars_and_prints_work_after_ctrl_c():
             fq.map(print, ["hello"], progress="second")
     """
 
-    def interrupt(process):
+    def press_ctrl_c(process):
         wait_for_file("started")
-        process.send_signal(signal.SIGINT)
+        interrupt(process.pid)
 
-    first, hello, second = screen(on_terminal(source, meanwhile=interrupt))
+    first, hello, second = screen(on_terminal(source, meanwhile=press_ctrl_c))
     assert " 0/1 " in first and hello == "hello" and " 1/1 " in second
 
 
