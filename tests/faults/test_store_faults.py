@@ -1,6 +1,7 @@
 """Stores that are contended, full, read-only, foreign, on a network, or in plain sight."""
 
 import contextlib
+import errno
 import os
 import shutil
 import sqlite3
@@ -12,7 +13,16 @@ from types import SimpleNamespace
 
 import pytest
 from faults import kit
-from support import IS_WINDOWS, KILLED, note, notes, posix_only, run_script, wait_for_file
+from support import (
+    IS_WINDOWS,
+    KILLED,
+    not_under_wine,
+    note,
+    notes,
+    posix_only,
+    run_script,
+    wait_for_file,
+)
 
 import flexiq_mp as fq
 
@@ -49,7 +59,8 @@ def test_a_long_transaction_elsewhere_only_delays_a_run():
 
 
 FILLING = """
-    import os, resource, sys
+    import os, sys
+    from faults.full_disk import limit_file_size
     from support import note
     import flexiq_mp as fq
 
@@ -67,7 +78,7 @@ FILLING = """
     fq.map(abs, [0], workers=1)  # A worker from before the limit, so that only the store is full.
     if room:
         os.environ["FULL"] = "1"
-        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+        limit_file_size(room)
     results = fq.imap(task, range(40), run_id="job", store="job.db", workers=1)
     try:
         for x, result in enumerate(results):
@@ -78,7 +89,6 @@ FILLING = """
 """
 
 
-@posix_only("Windows has no limit on the size of files to set")
 @pytest.mark.parametrize(
     ("size", "room"),
     [(7_000, 300_000), (300_000, 1 << 20), (2 << 20, 1 << 20)],
@@ -94,40 +104,43 @@ def test_a_full_disk_gives_a_clear_error_and_the_run_resumes(size, room):
     assert notes("seen")[-1] == "39" and seen.isdisjoint(notes("ran"))
 
 
-@posix_only("Windows has no limit on the size of files to set")
 @pytest.mark.parametrize("size", [100, 300_000, 2 << 20], ids=["rows", "packs", "blobs"])
 def test_a_disk_that_is_too_full_to_start_gives_a_clear_error(size):
     source = f"""
-        import resource
+        from faults.full_disk import limit_file_size
         import flexiq_mp as fq
 
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, -1))
+        limit_file_size(20_000)
         try:
             fq.map(len, [bytes({size})], store="job.db", run_id="job")
         except fq.FlexiqError as error:
             print("refused")
-        resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+        limit_file_size(None)
         print(*fq.map(len, [bytes({size})], store="job.db", run_id="job"))
     """
     assert run_script(source)[0] == f"refused\n{size}\n"
 
 
-@posix_only("Windows has no limit on the size of files to set")
 @pytest.mark.parametrize("make", ["bytes", "bytearray"])
 def test_a_result_that_the_temporary_disk_has_no_room_for_says_so(make):
     source = f"""
-        import resource
+        from faults.full_disk import limit_file_size
         import flexiq_mp as fq
 
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, -1))
-        first, failure, last = fq.map({make}, [1, 4 << 20, 1], on_error="collect")
+        def task(size):
+            limit_file_size(1 << 20)
+            return {make}(size)
+
+        first, failure, last = fq.map(task, [1, 4 << 20, 1], workers=1, on_error="collect")
         print(len(first), len(last), failure.exception)
     """
     out, _ = run_script(source)
-    assert out.startswith("1 1 ") and "File too large" in out
+    assert (
+        out.startswith("1 1 ") and os.strerror(errno.ENOSPC if IS_WINDOWS else errno.EFBIG) in out
+    )
 
 
-@posix_only("Windows has no permission bits")
+@not_under_wine("Wine lets root write to a read-only file")
 @pytest.mark.parametrize("locked", ["everything", "job.db", "job.db-owners"])
 def test_a_read_only_store_gives_a_clear_error_and_stays_intact(locked):
     source = """
@@ -138,7 +151,7 @@ def test_a_read_only_store_gives_a_clear_error_and_stays_intact(locked):
         call = lambda run_id: fq.map(abs, [-1], store="job.db", run_id=run_id, workers=0)
         call("job"), call("job")  # This imports all that is needed while it can be read.
         paths = [".", *glob.glob("*")]
-        if is_root := os.geteuid() == 0:
+        if os.name == "posix" and os.geteuid() == 0:
             [os.chown(path, 65534, -1) for path in paths]
             os.seteuid(65534)
         for path in paths if sys.argv[2] == "everything" else [sys.argv[2]]:
@@ -205,7 +218,7 @@ def test_a_path_that_cannot_be_a_store_is_refused(path):
         fq.Client(path).submit_map(abs, [1])
 
 
-@posix_only("Windows has no permission bits")
+@posix_only("Windows has no read-only folders")
 def test_an_executor_refuses_a_new_store_in_a_read_only_folder(monkeypatch):
     os.mkdir("locked", 0o500)
     if os.geteuid() == 0:  # Root may write anywhere.
@@ -225,8 +238,7 @@ def test_a_damaged_database_gives_an_error_and_no_wrong_answer():
     assert fq.map(abs, [-1]) == [1]
 
 
-@posix_only("Windows has no types of mounts")
-@pytest.mark.parametrize("kind", ["nfs4", "lustre"])
+@pytest.mark.parametrize("kind", ["mapped drive"] if IS_WINDOWS else ["nfs4", "lustre"])
 def test_a_store_on_a_network_works_without_wal(monkeypatch, kind):
     import psutil
 
@@ -234,6 +246,8 @@ def test_a_store_on_a_network_works_without_wal(monkeypatch, kind):
     mounts = [("/", "ext4"), (os.getcwd(), kind)]
     mounts = [SimpleNamespace(mountpoint=point, fstype=name) for point, name in mounts]
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
+    if IS_WINDOWS:
+        monkeypatch.setattr("flexiq_mp._platform.windows.kernel32.GetDriveType", lambda root: 4)
     for path in ("job.db", "new.db"):
         with fq.Executor(path, workers=1) as executor, fq.Client(path) as client:
             executor.submit_map(abs, range(5_000), run_id="job")

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import sys
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -121,21 +122,24 @@ def test_a_task_sees_only_the_children_that_it_started():
 
 
 TEMPORARY = """
-    import contextlib, os, resource, sys
+    import contextlib, os, sys
+    from faults.full_disk import limit_file_size
     from support import wait_until
     import flexiq_mp as fq
     from flexiq_mp import _platform
 
     def held():
         sizes = []
-        for name in os.listdir("/proc/self/fd"):
+        for name in os.listdir("temp" if os.name == "nt" else "/proc/self/fd"):
             with contextlib.suppress(OSError):
-                if (status := os.stat(int(name))).st_nlink == 0:
+                if os.name == "nt":  # There, a temporary file keeps its name.
+                    sizes.append(os.path.getsize(f"temp/{name}"))
+                elif (status := os.stat(int(name))).st_nlink == 0:
                     sizes.append(status.st_size)
         return sum(sizes)
 
     if sys.argv[1] == "rows":
-        resource.setrlimit(resource.RLIMIT_FSIZE, (8 << 20, -1))
+        limit_file_size(8 << 20)
         items = [100_000] * 1_000
     else:
         _platform.temporary_room = lambda: 1 << 20
@@ -149,10 +153,12 @@ TEMPORARY = """
 """
 
 
-@linux_only("finds deleted files through /proc")
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS has no /proc to find deleted files in")
 @pytest.mark.parametrize("filled_by", ["rows", "blobs"])
 def test_a_failed_call_does_not_keep_a_full_temporary_folder(filled_by):
-    assert run_script(TEMPORARY, filled_by)[0] == "None True [1]\n"
+    os.mkdir("temp")
+    folders = dict.fromkeys(["TMPDIR", "TEMP", "TMP"], os.path.abspath("temp"))
+    assert run_script(TEMPORARY, filled_by, env=folders)[0] == "None True [1]\n"
 
 
 def test_a_refused_iterator_and_an_earlier_pool_leave_no_thread():

@@ -45,6 +45,7 @@ _FILE_READ_ATTRIBUTES, _SHARE_ALL = 0x80, 7
 _DACL_SECURITY_INFORMATION = 4
 _DRIVE_REMOTE = 4
 _ERROR_HANDLE_EOF = 38
+_DISK_FULL = 39, 112, 1295  # The last is for a quota.
 _ERROR_USER_MAPPED_FILE = 1224
 _IN_USE_SECONDS = 2.0
 _WRITE_STEP = 1 << 20
@@ -227,7 +228,12 @@ def write_at(descriptor: int, data: bytes | bytearray | memoryview, offset: int)
     file = msvcrt.get_osfhandle(descriptor)
     while rest:
         piece = bytes(rest[:_WRITE_STEP])  # ctypes cannot point into a read-only buffer.
-        kernel32.WriteFile(file, piece, len(piece), ctypes.byref(count), kernel32.at(offset))
+        try:
+            kernel32.WriteFile(file, piece, len(piece), ctypes.byref(count), kernel32.at(offset))
+        except OSError as error:
+            if error.winerror in _DISK_FULL:  # Callers know it by C's text, which is not localized.
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
+            raise
         offset += count.value
         rest = rest[count.value :]
     return offset
