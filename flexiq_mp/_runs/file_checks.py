@@ -260,8 +260,15 @@ class FileCheck:
 
 
 def _describe(path: str, old: Stamp, changed: list[str]) -> str:
-    if changed != [path]:
-        return f"the folder {path} changed ({os.path.relpath(changed[0], path)})"
+    is_folder_content, path = changed != [path], _with_case(path)
+    if is_folder_content:
+        return f"the folder {path} changed ({os.path.relpath(_with_case(changed[0]), path)})"
     noun = "folder" if old[0] in (TREE, LISTING) or os.path.isdir(path) else "file"
     verb = "has appeared" if old == MISSING else "changed" if os.path.exists(path) else "has gone"
     return f"the {noun} {path} {verb}"
+
+
+def _with_case(path: str) -> str:
+    """Give a path its capitals back. On Windows paths are compared in lower case."""
+    real = os.path.realpath(path)
+    return real if os.path.normcase(real) == path else path
