@@ -115,7 +115,7 @@ def test_completed_says_what_it_cannot_follow():
     two = fq.Workflow("w").step("make", list, args=([-1],))
     two = two.fan_out("a", abs, after="make").fan_out("b", str, after="a")
     with fq.Executor(workers=0) as executor:
-        with pytest.raises(fq.OptionError, match="CSV"):
+        with pytest.raises(fq.OptionError, match="file job"):
             executor.submit_csv(dict, "in.csv", "out.csv").completed()
         run = executor.submit_workflow(two)
         assert list(run.completed("b")) == [(1, "1")]
