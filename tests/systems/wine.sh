@@ -108,5 +108,12 @@ ln -s "$home/prefix/drive_c" "$WINEPREFIX/drive_c"
 
 export WINE_CHECKOUT=Z:${checkout//\//\\}
 export PYTHONDONTWRITEBYTECODE='' PYTHONPYCACHEPREFIX='C:\pycache'
+run_python() {
+    local code=0
+    "$(find_program wine64 wine)" "$python/python.exe" "$@" || code=$?
+    wineserver --kill || true # Wine's services hold the pipes below open, and may never exit.
+    return "$code"
+}
+
 # Through pipes, because Python cannot start when Wine gives it a plain file for its output.
-{ "$(find_program wine64 wine)" "$python/python.exe" "$@" 2>&1 >&3 3>&- | cat >&2; } 3>&1 | cat
+{ run_python "$@" 2>&1 >&3 3>&- | cat >&2; } 3>&1 | cat
