@@ -66,6 +66,9 @@ install_libraries() {
         --python "$home/tools/bin/python" --python-version "$version" \
         --python-platform x86_64-pc-windows-msvc --only-binary :all: \
         --target "$python/Lib/site-packages" --requirements pyproject.toml --group test)
+    # Dask calibrates its clock by Windows' coarse one. Wine's is fine, so that would never end.
+    sed -i 's/^if WINDOWS and sys.version_info < (3, 13):/if False:/' \
+        "$python/Lib/site-packages/distributed/metrics.py"
     cat >"$python/Lib/sitecustomize.new" <<'PYTHON'
 import _winapi, os, sys
 
