@@ -6,7 +6,7 @@ import dataclasses
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from distributed import Status, Worker
@@ -47,7 +47,7 @@ class _Holder:
 def hold_slot(worker: Worker, pool: str, limits: Sequence[Any]) -> None:
     """Lend this Dask task's thread to a pool, until the pool gives it back."""
     holder = _Holder(worker.get_current_task())
-    deadline = time.monotonic() + _MAX_UNUSED_SECONDS
+    deadline, is_contended = time.monotonic() + _MAX_UNUSED_SECONDS, False
     with _lock:
         agent = _agents.get((pool, worker.address)) or Agent(worker, pool, Limits(*limits))
         agent.holders.append(holder)
@@ -55,7 +55,10 @@ def hold_slot(worker: Worker, pool: str, limits: Sequence[Any]) -> None:
     while not holder.released.wait(_POLL_SECONDS):
         if not holder.is_revoked and _is_wanted_back(worker, holder.key):
             holder.is_revoked = True
-            agent.reactor.post(lambda: agent.revoke(holder))
+            agent.reactor.post(lambda: agent.tell(holder, protocol.Revoked))
+        has_rivals = worker.state.ready or worker.state.constrained
+        if has_rivals and not is_contended and (is_contended := holder.thread is not None):
+            agent.reactor.post(lambda: agent.tell(holder, protocol.Contended))
         is_overdue = time.monotonic() > deadline and not holder.batches
         if is_overdue or (holder.is_revoked and holder.thread is None):
             break
@@ -133,9 +136,9 @@ class Agent:
                 self._slots[thread] = holder
                 self._send(protocol.Granted(thread, holder.key))
 
-    def revoke(self, holder: _Holder) -> None:
+    def tell(self, holder: _Holder, news: Callable[[int], object]) -> None:
         if holder in self._slots:
-            self._send(protocol.Revoked(self._slots.index(holder)))
+            self._send(news(self._slots.index(holder)))
 
     def on_outcome(self, batch: Batch, result: BatchResult) -> None:
         batch_id, holder = self._batch_ids[batch]

@@ -17,7 +17,7 @@ from distributed.comm import Comm, connect
 from flexiq_mp._pool.dask import protocol
 from flexiq_mp._pool.reactor import Reactor
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS, _EMPTY_POLL_SECONDS = 1.0, 0.25
 _DIRECT_SECONDS = 2.0
 _CLOSE_SECONDS = 4.0
 _UNUSED_RELAY_SECONDS = 60.0
@@ -112,7 +112,7 @@ class Cluster:
                 if (threads := self._client.nthreads()) != known:
                     known = threads
                     self._report(threads)
-                self._stops_polling.wait(_POLL_SECONDS)
+                self._stops_polling.wait(_POLL_SECONDS if threads else _EMPTY_POLL_SECONDS)
         except Exception as error:
             self.fail(f"lost the Dask scheduler at {self.address}: {error!r}")
 

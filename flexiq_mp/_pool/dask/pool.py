@@ -23,11 +23,11 @@ from flexiq_mp._pool.protocol import Batch, BatchResult, Listener, PoolRun, Slot
 from flexiq_mp._pool.reactor import Reactor
 from flexiq_mp.errors import OptionError, PoolError
 
-# A new slot costs some 20 ms, and others wait for the thread for as long as we keep one.
-_HOLD_SECONDS, _IDLE_SECONDS = 2.0, 0.25
-_REVIEW_SECONDS = 0.1
+# A new slot costs a round through the scheduler, but others wait while we keep one.
+_HOLD_SECONDS, _CONTENDED_HOLD_SECONDS, _IDLE_SECONDS = 5.0, 2.0, 0.25
+_REVIEW_SECONDS = 0.25
 _BACKLOG_AFTER_SECONDS = 0.5
-_MAX_PLACEHOLDERS, _PLACEHOLDERS_PER_SLOT = 1_000, 5
+_MAX_PLACEHOLDERS, _PLACEHOLDERS_PER_SLOT = 1_000, 3
 _NOTICE_AFTER_SECONDS = 5.0
 _UNLISTED_SECONDS = 2.0  # A worker that retires is unlisted before it can hand its batches back.
 _CLOSE_SECONDS = 1.0
@@ -42,6 +42,7 @@ class _Slot:
     key: protocol.Key
     granted_at: float
     used_at: float
+    hold_seconds: float = _HOLD_SECONDS
     batches: list[Batch] = dataclasses.field(default_factory=list)
 
 
@@ -205,6 +206,9 @@ class DaskPool:
                     self._listener.on_output(self._runs.get(key or 0), stream, text)
                 case protocol.Granted(thread, key) if self._is_serving:
                     self._on_granted(self._workers[info], thread, key)
+                case protocol.Contended(thread):
+                    if slot := self._slots.get(self._numbers[info.address, thread]):
+                        slot.hold_seconds = _CONTENDED_HOLD_SECONDS
                 case protocol.Revoked(thread):
                     self._take_away(self._numbers[info.address, thread], info)
 
@@ -267,7 +271,8 @@ class DaskPool:
         for number, slot in list(self._offered.items()):
             is_misnamed = demand.names and slot.key[0] not in groups
             is_idle = not slot.batches and now - slot.used_at > _IDLE_SECONDS
-            if is_idle or now - slot.granted_at > (_IDLE_SECONDS if is_misnamed else _HOLD_SECONDS):
+            limit = _IDLE_SECONDS if is_misnamed else slot.hold_seconds
+            if is_idle or now - slot.granted_at > limit:
                 self._withdraw(number)
         if demand.slots:
             self._wanted_at = now
@@ -288,6 +293,8 @@ class DaskPool:
         """Count the slots, each held for its full time, that the waiting work would take."""
         modest = _PLACEHOLDERS_PER_SLOT * max(self.capacity, 1)
         count = max(math.ceil(demand.seconds / _HOLD_SECONDS), 0 if demand.is_known else modest)
+        if count <= self.capacity:
+            return 0  # It will be done before another worker could start.
         return min(count, demand.batches, max(modest, _MAX_PLACEHOLDERS))
 
     def _tell(self, lack: str) -> None:
