@@ -31,7 +31,7 @@ class FrameSource(Source):
     The size of a cell is unknown until it is pickled. So blocks grow until one is too large.
     """
 
-    is_in_memory = True
+    is_in_memory = is_bulk = True
     total: int
 
     def __init__(
