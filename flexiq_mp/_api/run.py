@@ -347,6 +347,7 @@ class Run:
             if self._session and self._session.fatal:
                 raise self._session.why_ended()
             self._raise_cause(status, status.failed_step)
+        _mention_tolerated(status)
         return stored_total(self._store, self._key, self._serializer)
 
     def _completed(self, step: str) -> Iterator[tuple[Any, Any]]:
@@ -455,11 +456,12 @@ def _without(failures: list[Failure], values: list[Any], *, is_list: bool) -> li
 
 
 def _mention_tolerated(status: RunStatus) -> bool:
-    """Say which fan-outs completed in spite of dead letters, and return whether any did."""
+    """Say which nodes completed in spite of dead letters, and return whether any did."""
     steps = [s for s in status.steps.values() if s.failed and s.state is NodeState.COMPLETED]
     for step in steps:
+        unit = "children" if step.after else "items"
         print_notice(
-            f"{step.failed:,} of the {step.fan_out_count:,} children of {step.name!r} failed:"
+            f"{step.failed:,} of the {step.fan_out_count:,} {unit} of {step.name!r} failed:"
             " see the run's failures()"
         )
     return bool(steps)

@@ -149,7 +149,8 @@ class ActiveRun:
         budget = TASK_BYTES if stop <= subtree_at(start)[1] else sys.maxsize
         found, stop = totals.inputs(tx, folder.key, role, (start, stop), budget)
         folder.fold.shorten(number, stop)
-        task, inputs = self._task(tx, folder, asks_memory=False), [_to_fold(found, start, stop)]
+        task = self._task(tx, folder, asks_memory=False)
+        inputs = [_to_fold(found, start, stop, folder.node.plan.source or "")]
         steal_after = sizing.TARGET_SECONDS  # for a batch that waits behind it
         return Batch(self.job, task, number, number + 1, [], inputs, steal_after, is_alone=is_alone)
 
@@ -232,9 +233,10 @@ def _folds_results(node: Node) -> bool:
     return node.plan.folds and not (node.plan.source or node.plan.options.batch_size)
 
 
-def _to_fold(found: Sequence[Block], start: int, stop: int) -> NodeResults:
+def _to_fold(found: Sequence[Block], start: int, stop: int, step: str = "") -> NodeResults:
+    """`step` is the one whose values these are, unless they are the node's own results."""
     _require_intact(found)
-    return NodeResults("", True, start, stop, found, (), (), ErrorRecord("", ""))
+    return NodeResults(step, True, start, stop, found, (), (), ErrorRecord("", ""))
 
 
 def _require_intact(found: Sequence[Block]) -> None:

@@ -289,7 +289,7 @@ class Engine:
         """Record a fold task's outcome. Return its error if it is out of attempts."""
         for block in outcome.results:
             run.tracker.add_total(folder, block, timing)
-        for fault in outcome.faults:
+        for fault in map(folder.with_place, outcome.faults):
             if run.tracker.add_fold_fault(folder, fault, timing, self._wall_clock()):
                 return fault.error
         return None

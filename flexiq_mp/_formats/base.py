@@ -81,8 +81,8 @@ class Source:
         raise NotImplementedError
 
     def read_portion(self, most: int, give: Give) -> None:
-        """Read about `most` items."""
-        self.read(self.reuser.portion(most) if self.reuser else most, give)
+        """Read about `most` items, and go on until the reuser holds none back."""
+        self.read(self._portion(most), give)
         while self.reuser and self.reuser.is_holding:
             self.read(self.reuser.portion(sys.maxsize), give)
 
@@ -121,6 +121,10 @@ class Source:
 
     def close(self) -> None:
         """Free what reading in a hurry needs, such as a thread. `read` may still be called."""
+
+    def _portion(self, most: int) -> int:
+        """Return how many items to ask `read` for, if there is room for `most`."""
+        return self.reuser.portion(most) if self.reuser else most
 
     def _chunk_of(
         self,

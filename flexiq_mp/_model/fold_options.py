@@ -41,12 +41,27 @@ def fold_options(combine: Any, merge: Any, initial: Any) -> dict[str, Any]:
                 " to the result"
             )
         return {"merge": merge, "first": first, "later": first}
-    if not any(combine is each for each in _OWN_MERGES):
+    if not _is_own_merge(combine):
         raise OptionError(
             f"reduce needs merge=, which joins two of {name_of(combine)}'s totals. If a value and"
             " a total are of one kind, give the same function again"
         )
     return {"merge": combine, "first": first, "later": first and _neutral_like(combine, initial)}
+
+
+def options_with(new: Any, old: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """Return the options for a `combine` that replaces the `old` one.
+
+    `merge` stays, unless it was the old function, and the new one can stand in for it.
+    """
+    if options["merge"] is not old or (_is_own_merge(old) and not _is_own_merge(new)):
+        return options
+    (initial,) = options["first"] or (MISSING,)
+    return fold_options(new, None if _is_own_merge(new) else new, initial)
+
+
+def _is_own_merge(combine: Any) -> bool:
+    return any(combine is each for each in _OWN_MERGES)
 
 
 def _neutral_like(combine: Any, initial: Any) -> tuple[Any, ...]:
@@ -69,6 +84,8 @@ def _neutral_like(combine: Any, initial: Any) -> tuple[Any, ...]:
 
 def _is_neutral(merge: Callable[[Any, Any], Any], initial: Any) -> bool | None:
     """Tell whether two copies of `initial` merge into the same again. None if that is unclear."""
+    if isinstance(initial, dict) and _overwrites(merge, initial):
+        return False
     try:
         twice = merge(copy.deepcopy(initial), copy.deepcopy(initial))
         equality: object = type(initial).__eq__
@@ -77,6 +94,18 @@ def _is_neutral(merge: Callable[[Any, Any], Any], initial: Any) -> bool | None:
         return _is_equal(twice, initial) or _is_same(twice, initial)
     except Exception:
         return None
+
+
+def _overwrites(merge: Callable[[Any, Any], Any], initial: dict[Any, Any]) -> bool:
+    """Tell whether the entries of `initial`, as the later total, replace the earlier one's."""
+    try:
+        earlier, later = copy.deepcopy(initial), copy.deepcopy(initial)
+        for key in initial:
+            earlier[key] = object()
+        merged = merge(earlier, later)
+        return bool(initial) and all(merged[key] is later[key] for key in initial)
+    except Exception:
+        return False
 
 
 def _is_equal(one: Any, other: Any) -> bool:

@@ -248,7 +248,6 @@ class Workflow(ShownAsHtml):
             task_timeout: Seconds that one call of `combine` or `merge` may take (default None).
             priority: Higher starts first (default 0).
             queue: The queue whose throttle applies (default "default").
-            seed: Seeds the global generators of `random`, NumPy and PyTorch (default None).
 
         Example:
             workflow = fq.Workflow("longest").step("words", str.split, args=("a bc",))
@@ -262,6 +261,11 @@ class Workflow(ShownAsHtml):
         except OptionError as error:
             raise WorkflowError(f"step {name!r}: {error}") from None
         plan = NodePlan(name, NodeKind.REDUCE, TaskOptions.parse(options), after, folds=True)
+        if plan.options.seed is not None:
+            raise WorkflowError(
+                f"step {name!r}: a reduce takes no seed. Draw in the fan-out before it, so that"
+                " the numbers are part of the values"
+            )
         return self._add(Step(plan, combine, (), kwargs))
 
     def to_mermaid(self) -> str:

@@ -45,7 +45,10 @@ class InFlightBatch:
     def absorb(self, report: BatchReport) -> BatchResult:
         """Turn a worker's report into a result. A final one hands back what it did not reach."""
         # Should the worker ever get past a hand-back, the item's other run is the one that counts.
-        self.start = reached = min(report.reached, self.stop)
+        reached = min(report.reached, self.stop)
+        if any(block.payload.is_total and block.stop > reached for block in report.results):
+            reached = self.start  # A total cannot be cut short.
+        self.start = reached
         results = [
             b._replace(stop=min(b.stop, reached)) for b in report.results if b.start < reached
         ]

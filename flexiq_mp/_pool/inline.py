@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from flexiq_mp._ipc.messages import BatchReport, Limits
 from flexiq_mp._ipc.progress_page import ProgressPage
+from flexiq_mp._model.fold_tree import FOLD
 from flexiq_mp._model.payloads import ErrorRecord
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._pool.in_flight import InFlightBatch
@@ -89,6 +90,7 @@ class InlinePool:
                     owner.serializer,
                     owner.live_functions.get(spec.step),
                     file_tracker_for(spec),
+                    owner.live_functions.get(FOLD),
                 )
         except Exception as error:
             fatal = ErrorRecord("WorkerStartError", f"{spec.step!r} could not be loaded: {error}")

@@ -31,9 +31,9 @@ from flexiq_mp._model.file_stamps import (
     stamp_of,
 )
 from flexiq_mp._model.ranges import IndexSet
-from flexiq_mp._model.records import Role, StoredSpan
+from flexiq_mp._model.records import NodeKind, Role, StoredSpan
 from flexiq_mp._platform import FILE_CLOCK_LAG_NS
-from flexiq_mp._store import blocks, file_notes, kept
+from flexiq_mp._store import blocks, file_notes, kept, queries
 from flexiq_mp._store.database import Store
 from flexiq_mp._store.transaction import Transaction
 
@@ -111,6 +111,8 @@ class FileCheck:
     Relative paths are resolved against `cwd`, by default the stored run's. One thread at a time
     may use it, outside any transaction. `gone` counts the items asked about that keep their
     results although one of their own files has gone.
+
+    A workflow's `reduce` stores its files as shared among its fold tasks. They count as its own.
     """
 
     def __init__(self, store: Store, run: int, node: int, cwd: str | None = None) -> None:
@@ -119,6 +121,7 @@ class FileCheck:
         self._settings = store.read(file_notes.settings, run)
         self._scope = FileScope(cwd or self._settings["cwd"], store.path or "")
         self._has_notes = store.read(file_notes.has_notes, node)
+        self._is_reduce = store.read(queries.plan_of, node).kind is NodeKind.REDUCE
         self._notes: dict[int, tuple[int, list[list[Any]]]] = {}
         self._cached_notes = 0
         self._folder_changes: dict[tuple[str, Stamp, int], list[str]] = {}
@@ -128,7 +131,7 @@ class FileCheck:
 
         With `has_left`, for items that return to the input, also those that wrote a file.
         """
-        found = []
+        found = [0] if spans and self._has_stale_totals() else []
         for start, stop, origin, parcel in spans if self._has_notes else ():
             session, notes = self._notes_of(parcel)
             low = bisect_left(notes, start - origin, key=_offset)
@@ -139,6 +142,8 @@ class FileCheck:
 
     def stale_results(self, stop: int = sys.maxsize) -> tuple[list[int], list[int]]:
         """Return the items before `stop` that are newly stale, and those that still are."""
+        if self._has_stale_totals():  # even if the step has no result yet
+            return [0], []
         first = IndexSet([(0, stop)])
         live = kept.within(self._store.read(blocks.spans, self._node, Role.RESULTS), first)
         aside = kept.within(self._store.read(blocks.spans, self._node, Role.STALE), first)
@@ -147,7 +152,7 @@ class FileCheck:
 
     def changed_shared(self) -> list[SharedChange]:
         found = {}
-        for _, path, old, changed in self._shared_changes():
+        for _, path, old, changed in () if self._is_reduce else self._shared_changes():
             if not self._is_own(path) and (changed := [*self._not_own(changed, old)]):
                 is_by_run = all(map(self._others_writes.touched, changed))
                 found[path] = SharedChange(path, _describe(path, old, changed), is_by_run)
@@ -171,6 +176,10 @@ class FileCheck:
 
         if rows:
             self._store.write(record)
+
+    def _has_stale_totals(self) -> bool:
+        changes = self._shared_changes() if self._is_reduce else ()
+        return any(stamp_of(path) != MISSING for _, path, _, _ in changes)
 
     def _notes_of(self, parcel: int) -> tuple[int, list[list[Any]]]:
         if parcel not in self._notes:

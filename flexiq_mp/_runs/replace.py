@@ -10,15 +10,17 @@ from typing import Any
 
 from flexiq_mp._coordinator.session import RunSession
 from flexiq_mp._display.text import print_notice
+from flexiq_mp._model.fold_options import options_with
+from flexiq_mp._model.fold_tree import FOLD
 from flexiq_mp._model.options import check_callable
 from flexiq_mp._model.payloads import Payload
-from flexiq_mp._model.records import WORLD, NodeRecord, RunRecord
+from flexiq_mp._model.records import WORLD, NodeKind, NodeRecord, RunKind, RunRecord
 from flexiq_mp._model.status import NodeState
 from flexiq_mp._pickling.registry import Stored
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._runs.call_setup import check_signature
 from flexiq_mp._runs.spec import ExecutionMode, code_section, digest, digest_kwargs, dump_function
-from flexiq_mp._store import changes, queries, runs
+from flexiq_mp._store import changes, queries, runs, totals
 from flexiq_mp._store.claims import Claim
 from flexiq_mp._store.transaction import Transaction
 from flexiq_mp._worker.call_shapes import with_kwargs
@@ -126,12 +128,13 @@ def replace_function(
     node = _choose(record, step)
     check_callable("fn", fn)
     store, serializer, name = session.claim.store, session.serializer, node.plan.name
+
+    def load(name: str) -> Any:
+        return serializer.load(store.read(queries.code, record.key, "function", name)[name])
+
     constants: Mapping[str, Any] = {}
     if record.settings.get("has_kwargs"):
-        old = running.get(name) or serializer.load(
-            store.read(queries.code, record.key, "function", name)[name]
-        )
-        constants = old[2]
+        constants = (running.get(name) or load(name))[2]
         check_signature(fn, None, constants)
     stored = store.read(queries.code, record.key, "definition")
     rewritten = with_edits(record, stored)
@@ -144,14 +147,14 @@ def replace_function(
     task = with_kwargs(fn, constants)
     live = {}
     if node.plan.has_kwargs or not node.plan.kind.has_children:
-        _, args, kwargs = serializer.load(
-            store.read(queries.code, record.key, "function", name)[name]
-        )
-        task = fn, args, kwargs
+        old, args, kwargs = load(name)
+        task = fn, args, options_with(fn, old, kwargs) if node.plan.folds else kwargs
     elif mode.is_inline:
         live[name] = task
     is_live = live and not store.is_durable
     payload = Payload(b"") if is_live else dump_function(serializer, task)
+    if fold := record.kind is RunKind.REDUCE and store.is_durable and load(FOLD):
+        dump_function(serializer, fold)  # so that the new world has what it uses
     serializer.define(name for name in stored if not name.startswith(PREFIX))
     definitions = rewritten | serializer.take_definitions()
     fingerprint = store.read(queries.fingerprint, record.key)
@@ -160,6 +163,8 @@ def replace_function(
         fingerprint |= serializer.fingerprint_of_items(set())
         fingerprint[code_section(record.kind, name)] = digest(fn, "the function", libraries)
         digest_kwargs(constants, libraries)  # Their libraries' settings still count.
+        if fold:
+            digest(fold, "combine", libraries)
         if WORLD in fingerprint:
             others = fingerprint[WORLD] if record.nodes[1:] else {}
             fingerprint[WORLD] = {**others, **world.fingerprint(libraries)}
@@ -168,6 +173,8 @@ def replace_function(
         runs.replace_code(tx, record.key, {name: payload}, definitions, fingerprint)
         if isinstance(node.progress.parts, str):  # It completed, but its result was of no use.
             changes.reset(tx, node.key)
+        if node.plan.kind is NodeKind.REDUCE:  # Its totals are the old function's.
+            totals.drop(tx, node.key)
 
     store.write(save)
     return live

@@ -285,7 +285,11 @@ class RunBuilder:
         plan = NodePlan(name, kind, options)
         if fold:
             self.serializer.registry.block_bytes = _FOLDED_BLOCK_BYTES
-            self._functions[FOLD] = dump_function(self.serializer, fold)
+            if self.mode.is_inline:
+                self.live_functions[FOLD] = fold
+            # Without its functions, it still gives the result of an empty input.
+            stored = fold if is_needed else (None, (), {**fold[2], "merge": None})
+            self._functions[FOLD] = dump_function(self.serializer, stored)
             if self.mode.is_durable:
                 others = fold[2]["merge"], fold[2]["first"]
                 self._fingerprint[FOLD] = digest(fold[0], "combine", self._libraries) | digest(

@@ -70,6 +70,8 @@ def set_aside(
             runs.forget_kept(tx, node.key)
         else:
             _keep(tx, run, node, as_run, outdated.get(name) or form_of(fingerprint, name))
+        if node.plan.folds and not kept.generations(tx, node.key):
+            file_notes.forget(tx, node.key)  # They were those of its totals.
         changes.reset(tx, node.key)
     for name in nodes.keys() - reopened:
         node = nodes[name]
@@ -128,6 +130,8 @@ def check_step(claim: Claim, serializer: Serializer | None, key: int) -> Reuse:
         return reuse
     result = store.read(blocks.spans, key, Role.STALE)
     if not usable or (checks_files and files.stale(result)):
+        if node.plan.folds:  # It notes its files anew, so they would not vouch for the old result.
+            claim.write(lambda tx, _: runs.forget_kept(tx, key))
         return Reuse()
     if not any(each.plan.source == node.plan.name for each in record.nodes):
         return Reuse(result)

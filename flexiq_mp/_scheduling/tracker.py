@@ -28,6 +28,7 @@ from flexiq_mp._scheduling.folding import FoldPlan
 
 CRASH_RETRIES = 2
 _MAX_DOUBLINGS = 40
+_OWN_ERRORS = "WorkerCrashedError", "TaskTimeoutError", "SerializationError"
 
 
 class Node:
@@ -197,6 +198,15 @@ class Folder(Node):
     def is_needed(self) -> bool:
         """Whether there is more to fold. A step that has kept its result needs no total."""
         return not (self.fold.is_done or (self.node.plan.source and self.node.settled))
+
+    def with_place(self, fault: FailedAttempt) -> FailedAttempt:
+        """Make a message of ours, which speaks of an item or its result, name the fold task."""
+        if fault.error.type_name not in _OWN_ERRORS:
+            return fault
+        start, stop = self.fold.tasks[fault.at]
+        place = f"folding items {start:,} to {stop - 1:,} with combine and merge failed"
+        error = fault.error._replace(message=f"{place}: {fault.error.message}", pickled=None)
+        return fault._replace(error=error)
 
 
 class ReadyRange(NamedTuple):

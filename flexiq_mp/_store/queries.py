@@ -102,9 +102,13 @@ def record(tx: Transaction, run: int, *, with_settings: bool = True) -> RunRecor
     return found._replace(nodes=nodes)
 
 
+def plan_of(tx: Transaction, node: int) -> NodePlan:
+    return plan_from_json(tx.value("SELECT plan FROM nodes WHERE key = ?", node))
+
+
 def is_indexed(tx: Transaction, node: int) -> bool:
     """Tell whether a node's results depend on their indices, by random streams or as totals."""
-    plan = plan_from_json(tx.value("SELECT plan FROM nodes WHERE key = ?", node))
+    plan = plan_of(tx, node)
     is_found = tx.row("SELECT 1 FROM indexed_nodes WHERE node = ?", node) is not None
     return is_found or plan.options.seed is not None or bool(totals.results_of(tx, node))
 

@@ -82,6 +82,7 @@ class FileTracker:
         self.mapped: Mapping[str, int] = {}  # see `DefinitionRegistry.mapped`
         self.caches = CacheWatch(spec.job)
         self._is_step = spec.kind in ("step", "fan_in", "reduce")
+        self._is_fold = spec.kind == "fold"  # Its totals are replaced, so no file is their own.
         self._is_starmap = spec.kind == "starmap"
         self._probes_items = not (self._is_step or spec.wrapper)
         self._journal = WriteJournal(tracking.journal)
@@ -122,13 +123,8 @@ class FileTracker:
     def wrap(self, call: Callable[[Any], Any], items: Sequence[Any]) -> Callable[[Any], Any]:
         """Return the function to call on these items, which is `call` if none can name a path."""
         is_starmap = self._is_starmap
-        with self._lock:
-            self._is_busy = True
-            try:
-                if not (self._probes_items and may_name_paths(items, are_arguments=is_starmap)):
-                    return call
-            finally:
-                self._is_busy = False
+        if not (self._probes_items and self._may_name_paths(items)):
+            return call
 
         def tracked(item: Any) -> Any:
             self.name_paths_in(arguments_of(item) if is_starmap else (item,))
@@ -172,6 +168,19 @@ class FileTracker:
     def share_paths_in(self, arguments: Iterable[Any]) -> None:
         """Make the paths among these arguments, which all items get, shared files."""
         self._share_named(shared_paths(arguments))
+
+    def share_paths_in_values(self, values: Sequence[Any]) -> None:
+        """Make shared files of the paths among some of the values that a `reduce` folds."""
+        if self._may_name_paths(values):
+            self.share_paths_in(values)
+
+    def _may_name_paths(self, items: Sequence[Any]) -> bool:
+        with self._lock:
+            self._is_busy = True
+            try:
+                return may_name_paths(items, are_arguments=self._is_starmap)
+            finally:
+                self._is_busy = False
 
     def _name(self, named: Named) -> None:
         with self._lock:
@@ -282,7 +291,7 @@ class FileTracker:
         self._may_have_moved = True
 
     def on_dependency(self, path: str) -> None:
-        if self.position() == _LOADING:
+        if self._is_fold or self.position() == _LOADING:
             self._share_named([path])
         else:
             self._name({path: True})

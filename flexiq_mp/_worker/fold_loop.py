@@ -74,7 +74,7 @@ class FoldLoop(ItemLoop):
                         # `combine` may change the total, and `fn` may return this value again.
                         total = combine(total, value) if has_total else copy.deepcopy(value)
                     except Exception as error:
-                        note_place(error, results.next_index, value)
+                        note_place(error, results.next_index, total, value)
                         raise
                     has_total = True
                     count(None)

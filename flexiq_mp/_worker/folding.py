@@ -43,8 +43,10 @@ class Fold(NamedTuple):
         return total[0]
 
 
-def note_place(error: BaseException, index: int, value: Any) -> None:
+def note_place(error: BaseException, index: int, total: Any, value: Any) -> None:
     error.add_note(f"flexiq-mp: raised in combine, on item {index:,}'s {reprlib.repr(value)}")
+    if total is None:
+        error.add_note("flexiq-mp: the total is None. Does combine return it?")
 
 
 def read_total(serializer: Serializer, block: Block) -> Total:
@@ -58,7 +60,7 @@ class FoldTask:
     """Folds blocks of values and totals into one total, with one block unpickled at a time.
 
     Indices that no block has are failed items, which are left out. `on_step` is called before each
-    call of the user's functions.
+    call of the user's functions, and `on_values` with each block's values.
     """
 
     def __init__(
@@ -67,12 +69,14 @@ class FoldTask:
         serializer: Serializer,
         blocks: Iterable[Block],
         on_step: Callable[[], object] | None,
+        on_values: Callable[[Sequence[Any]], object] | None,
     ) -> None:
         self._fold = fold
         self._serializer = serializer
         self._unpack = Unpacker(serializer)
         self._blocks = [part for block in blocks for part in _by_range(block)][::-1]
         self._on_step = on_step
+        self._on_values = on_values
 
     def total(self, start: int, stop: int) -> Total:
         height = 0
@@ -111,16 +115,19 @@ class FoldTask:
         for at, error in sorted(broken.items()):
             error.add_note(f"flexiq-mp: raised on the value of item {at:,}")
             raise error
+        if self._on_values:
+            self._on_values(values)
         combine, on_step = self._fold.combine, self._on_step
         numbered = enumerate(values, block.start)
-        result = total[0] if total else next(numbered)[1]
+        # `combine` may change the total, and the same object may come again as a value.
+        result = total[0] if total else copy.deepcopy(next(numbered)[1])
         for index, value in numbered:
             if on_step:
                 on_step()
             try:
                 result = combine(result, value)
             except Exception as error:
-                note_place(error, index, value)
+                note_place(error, index, result, value)
                 raise
         return (result,)
 

@@ -43,7 +43,7 @@ class GroupLoop(ItemLoop):
             if block and block.start < stop and start < block.stop
         ]
         pieces = [items for items, _ in read]
-        words[progress_page.STARTED_NS] = time.monotonic_ns()
+        words[progress_page.STARTED_NS] = time.perf_counter_ns()
         self._page.publish(self._seq_of(start))
         words[progress_page.PHASE] = progress_page.RUNNING
         try:

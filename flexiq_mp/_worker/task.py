@@ -40,8 +40,8 @@ def file_tracker_for(spec: TaskSpec) -> FileTracker | None:
 class LoadedTask:
     """A node's function, ready to call, and the block of items that was last unpickled for it.
 
-    The inline pool passes the caller's own `function`. Otherwise it is unpickled from `spec`. The
-    thread that runs the items owns this object.
+    The inline pool passes the caller's own `function` and `fold`. Otherwise they are unpickled from
+    `spec`. The thread that runs the items owns this object.
     """
 
     def __init__(
@@ -50,6 +50,7 @@ class LoadedTask:
         serializer: Serializer,
         function: Any = None,
         files: FileTracker | None = None,
+        fold: tuple[Any, ...] | None = None,
     ) -> None:
         self.files = files
         if files:
@@ -66,7 +67,7 @@ class LoadedTask:
         if spec.fold:
             from flexiq_mp._worker.folding import Fold
 
-            self.fold = Fold.of(serializer.load(spec.fold))
+            self.fold = Fold.of(fold or serializer.load(spec.fold))
         self.call = self._call_step if self.is_step else self._item_call(function)
         self.memory_guard = None
         if spec.asks_memory:
@@ -214,7 +215,8 @@ class LoadedTask:
 
             on_step = self._page.restart_clock if self.spec.timeout else None
             (given,) = inputs
-            task = FoldTask(self.fold, self.serializer, given.results, on_step)
+            on_values = self.files.share_paths_in_values if self.files and given.step else None
+            task = FoldTask(self.fold, self.serializer, given.results, on_step, on_values)
             return task.total(given.start, given.stop)
         from flexiq_mp._worker.steps import call_step
 

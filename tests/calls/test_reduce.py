@@ -1,6 +1,9 @@
 import functools
 import operator
+import os
 import random
+import sys
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -8,7 +11,12 @@ import pytest
 from support import KILLED, kill, note, notes, run_script
 
 import flexiq_mp as fq
+from flexiq_mp._ipc.messages import BatchReport
 from flexiq_mp._model.fold_tree import FIRST_RANGE, RANGE
+from flexiq_mp._model.payloads import Block, Payload
+from flexiq_mp._pool.in_flight import InFlightBatch
+from flexiq_mp._pool.protocol import Batch
+from flexiq_mp._store import totals
 
 MANY = FIRST_RANGE + 9 * RANGE + 5  # so that totals are merged on two levels
 
@@ -269,3 +277,147 @@ def test_a_workflows_rerun_folds_only_if_the_values_differ():
         assert [total_of(["a", "bb"]), total_of(["c", "bb"])] == [3, 3]
         assert len(notes("folded")) == 2
         assert total_of(["ccc", "bb"]) == 5
+
+
+def test_an_initial_dict_does_not_overwrite_later_values():
+    def entry(index):
+        return {"first" if index == 0 else "last": index}
+
+    total = fq.reduce(entry, range(2_000), operator.or_, initial={"first": None}, workers=0)
+    assert total == {"first": 0, "last": 1_999}
+    with pytest.raises(fq.OptionError, match="not neutral"):
+        fq.reduce(entry, [0], add_all, merge=add_all, initial={"first": None})
+
+    def add_counts(one, other):
+        return {"last": one["last"] + other["last"]}
+
+    sums = fq.reduce(entry, [1, 2], add_counts, merge=add_counts, initial={"last": 0}, workers=0)
+    assert sums == {"last": 3}
+
+
+def test_a_value_that_comes_many_times_is_not_changed_as_a_ranges_total():
+    workflow = fq.Workflow("same").step("values", lambda: [Counter(), *[Counter("a")] * 1_030])
+    workflow.reduce("total", add_all, after="values", merge=add_all)
+    with fq.Executor(workers=0) as executor:
+        assert executor.submit_workflow(workflow).result() == {"a": 1_030}
+
+
+@pytest.mark.parametrize("count", [0, 3, FIRST_RANGE + 1_000])
+def test_without_workers_combine_and_merge_are_not_pickled(count):
+    lock, seen = threading.Lock(), []
+
+    def add(total, value):
+        with lock:
+            seen.append(value)
+        return total + value
+
+    assert fq.reduce(same, range(count), add, merge=add, initial=0, workers=0) == sum(range(count))
+    assert set(seen) >= set(range(count))
+
+
+def test_a_rerun_on_rows_reuses_the_ranges_after_a_changed_row(capsys):
+    def total_with(first):
+        Path("ones.csv").write_text(f"n,text\n{first},x\n" + "1,some text\n" * 400_000)
+        rows = fq.rows("ones.csv")
+        return fq.reduce(lambda row: int(row["n"]), rows, operator.add, run_id="n", workers=1)
+
+    assert [total_with(1), total_with(2)] == [400_001, 400_002]
+    assert "reusing" in capsys.readouterr().err
+
+
+def test_a_total_that_a_rerun_has_dropped_is_not_taken_for_an_empty_one():
+    fq.reduce(same, [1, 2], operator.add, initial=0, run_id="sum", workers=0)
+    run = fq.Client().run("sum")
+    run._store.write(totals.drop, run._record().nodes[0].key)
+    with pytest.raises(fq.NotRunError, match="total"):
+        run.result()
+    assert fq.reduce(same, [1, 2], operator.add, initial=0, run_id="sum", workers=0) == 3
+
+
+def test_a_stored_total_says_that_items_were_left_out(capsys):
+    fq.reduce(int, ["1", "x"], operator.add, on_error="skip", run_id="sum", workers=0)
+    capsys.readouterr()
+    assert fq.Client().run("sum").result() == 1
+    assert "1 of the 2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("reader", ["python", "native", "declared"])
+def test_a_workflows_rerun_folds_again_if_a_file_that_combine_uses_has_changed(reader):
+    def copy(source):
+        (shard := source.with_suffix(".out")).write_text(source.read_text())
+        return shard if reader == "native" else (shard.name,)
+
+    def add_size(total, shard):
+        note("folded")
+        if reader == "declared":
+            fq.depends_on(shard[0])
+        if reader == "python":
+            return total + len(Path(shard[0]).read_text())
+        return total + os.stat(shard if reader == "native" else shard[0]).st_size
+
+    workflow = fq.Workflow("sizes").step("sources", list, args=([Path("a.in")],))
+    workflow.fan_out("shard", copy, after="sources")
+    workflow.reduce("total", add_size, after="shard", merge=operator.add, initial=0)
+    with fq.Executor("store.db", workers=0) as executor:
+
+        def total_after(name, text):
+            Path(name).write_text(text)
+            return executor.submit_workflow(workflow, run_id="sizes").result()
+
+        assert [total_after("a.in", "x"), total_after("a.in", "xx")] == [1, 2]
+        assert [total_after("a.out", "xxx"), total_after("other", "")] == [3, 3]
+        os.remove("a.out")
+        assert total_after("other", "") == 3
+    assert len(notes("folded")) == 3
+
+
+def test_a_replaced_combine_folds_all_the_values_and_takes_an_operators_merge():
+    values = [*[1] * 2 * FIRST_RANGE, True, None]
+    workflow = fq.Workflow("mixed").step("values", list, args=(values,))
+    workflow.reduce("total", operator.add, after="values", initial=0)
+    workflow.step("ones", list, args=([*[1] * 2 * FIRST_RANGE, 1.0],))
+    workflow.reduce("bits", operator.or_, after="ones")
+    with fq.Executor(workers=0) as executor:
+        run = executor.submit_workflow(workflow)
+        run.wait()
+        run.retry(lambda total, value: total + 2 * bool(value), node="total")
+        assert run.result("total") == 2 * (len(values) - 1)
+        run.wait()
+        assert run.retry(operator.add, node="bits").result("bits") == 2 * FIRST_RANGE + 1
+
+
+def test_a_workflows_reduce_takes_no_seed():
+    with pytest.raises(fq.WorkflowError, match="seed"):
+        pipeline(combine=max, seed=1)
+
+
+def test_a_total_that_went_past_a_hand_back_does_not_count():
+    flight = InFlightBatch(Batch(None, None, 0, 10, [], [], 0.0), seq=1)
+    assert flight.revoke(4, may_close=False).returned == [(4, 10)]
+    total = Block(0, 5, 0, Payload(b"")._replace(is_total=True))
+    outcome = flight.absorb(BatchReport(5, True, [total]))
+    assert (outcome.results, outcome.returned) == ([], [(0, 4)])
+
+
+def test_a_combine_that_gives_no_usable_total_is_named():
+    with pytest.raises(fq.SerializationError, match="folding items 0 to 1 with combine"):
+        fq.reduce(same, [1, 2], lambda *_: threading.Lock(), merge=max, workers=0)
+    with pytest.raises(fq.WorkerCrashedError, match="folding items 0 to 1 with combine"):
+        fq.reduce(same, [1, 2], lambda *_: sys.exit(3), merge=max, workers=0)
+    with pytest.raises(TypeError) as caught:
+        fq.reduce(same, [1, 2], list.append, merge=operator.add, initial=[], workers=0)
+    assert "Does combine return it?" in "".join(caught.value.__notes__)
+
+
+def test_a_rerun_matches_after_a_retry_with_a_fixed_function():
+    import numpy as np
+
+    def add(total, value):
+        return total + int(np.int64(value))
+
+    options = {"merge": operator.add, "initial": 0, "run_id": "sum", "workers": 0}
+    with np.errstate(over="raise"):
+        with pytest.raises(ZeroDivisionError):
+            fq.reduce(lambda n: n + 0 // n, range(3), add, **options)
+        assert fq.last_run().retry(same).result() == 3
+        assert fq.reduce(same, range(3), add, **options) == 3

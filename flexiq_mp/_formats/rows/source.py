@@ -88,10 +88,6 @@ class RowSource(Source):
         fingerprint, self._fingerprint = self._fingerprint, {}
         give(self._chunk_of(given, lines, fingerprint))
 
-    def read_portion(self, most: int, give: Give) -> None:
-        """Give a piece whole if it is near the size, as to cut it is work for each row."""
-        self.read(sys.maxsize if self.is_bulk else _MAX_OVERSHOOT * most, give)
-
     def has_more(self) -> bool:
         if self._piece is None and (found := next(self._pieces, None)):
             number, piece = found
@@ -129,6 +125,10 @@ class RowSource(Source):
     def close(self) -> None:
         self._pieces.close()
         self.inputs.close()
+
+    def _portion(self, most: int) -> int:
+        """Give a piece whole if it is near the size, as to cut it is work for each row."""
+        return sys.maxsize if self.is_bulk else _MAX_OVERSHOOT * most
 
     def _take(self, piece: Piece, most: int) -> Piece:
         """Take up to `most` of the rows that are left of the present piece."""
