@@ -1,5 +1,5 @@
 PYTHON ?= python3
-BENCH ?= speed growth reruns folds frames cores dask
+BENCH ?= speed growth reruns data folds frames cores dask
 JOBS ?= 3
 NEWEST_PYTHON ?= 3.15
 CONDA ?= $(firstword $(shell for name in micromamba mamba conda; do command -v $$name || :; done) conda)
@@ -14,7 +14,7 @@ demo: .venv-demo/ready
 	.venv-demo/bin/flexiq-mp csv examples/loans.py:schedule examples/loans.csv -o -
 
 test: .venv-test/ready
-	.venv-test/bin/pytest -n 3 --dist worksteal
+	.venv-test/bin/python $(PYTEST)
 
 # Windows CPython under Wine. The script installs what is missing.
 test-windows:

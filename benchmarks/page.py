@@ -27,6 +27,19 @@ HEADLINES = {
     "tiny-calls": "Pool.map",
     "cold-start": "Pool (spawn)",
 }
+# The second table's workloads, each with its tuned contender and its library.
+DATA = {
+    "rows-orders": ("tuned Pool", "pandas"),
+    "rows-trips": ("tuned Pool", "pandas"),
+    "engine-orders": (None, "pandas"),
+    "values-reviews": ("tuned Pool", "pandas"),
+    "groups-customers": ("tuned Pool", "pandas"),
+    "jsonl-a": ("tuned Pool", "dask.bag"),
+    "light-csv-a": (None, "serial"),
+    "light-csv-b": (None, "serial"),
+    "word-count-a": ("tuned Pool", "dask.bag"),
+    "pipeline-a": ("tuned Pool", "dask.bag"),
+}
 NOT_IN_README = ("captured-array", "joblib-grid")
 
 
@@ -55,6 +68,16 @@ def headline_table(outcomes: list[Outcome]) -> str:
             ]
         )
     return table(["Workload", "Time", "Against the standard library", "Against joblib"], rows)
+
+
+def data_table(outcomes: list[Outcome]) -> str:
+    rows = []
+    for outcome in outcomes:
+        seconds, (tuned, other) = series(outcome, OURS, "seconds"), DATA[outcome.case.key]
+        time = f"{median(seconds):.2f} s" if seconds else "failed"
+        usual = f"{speed_against(outcome, other)} {other.replace('serial', 'the plain loop')}"
+        rows.append([outcome.case.title, time, speed_against(outcome, tuned), usual])
+    return table(["Workload", "Time", "Against a tuned `Pool`", "Against the usual way"], rows)
 
 
 def results_table(outcomes: list[Outcome]) -> str:
@@ -106,6 +129,9 @@ def write_all(figures: Figures, suites: list[Suite]) -> None:
 
     if outcomes := complete("the README's table and the performance page", list(HEADLINES)):
         write_headlines(figures, outcomes)
+    if outcomes := complete("the table of frames and files", list(DATA)):
+        body = f"{data_table(outcomes)}\n\n{conditions(figures, outcomes)}"
+        write_section(PERFORMANCE, "data", body)
     for suite in suites:
         if outcomes := complete(f"{suite.name} in RESULTS.md", [case.key for case in suite.cases]):
             parts = [f"## {suite.title}", results_table(outcomes), conditions(figures, outcomes)]

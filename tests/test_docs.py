@@ -15,7 +15,8 @@ def examples(page):
 
 
 def test_the_readmes_example_runs_and_resumes():
-    assert run_script(examples("README.md")) == ("5035\n", "")
+    said = "flexiq-mp: run 'frame': reusing 2 results; running 1 new item\n"
+    assert run_script(examples("README.md")) == ("5035\n", said)
     out, err = run_script(examples("README.md"))
     assert out == "5035\n" and "reusing 50 finished results" in err
 
