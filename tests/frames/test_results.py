@@ -168,6 +168,15 @@ def test_groups_of_polars_and_arrow_stand_beside_their_keys():
     assert fq.apply(lambda x: x.tail(1), odd, workers=0).rows() == [("b", 3), ("c", 4)]
 
 
+def test_keys_may_be_selectors_or_have_a_dictionary_in_each_chunk():
+    expected = {"shop": ["b", "a", "c"], "result": [2, 1, 1]}
+    selected = pl.DataFrame(SALES).group_by(pl.exclude("qty"))
+    assert fq.apply(len, selected, workers=0).to_dict(as_series=False) == expected
+    chunks = [pa.array(shops).dictionary_encode() for shops in (["b", "a"], ["b", "c"])]
+    table = pa.table({"shop": pa.chunked_array(chunks)})
+    assert fq.apply(len, table.group_by("shop"), workers=0).to_pydict() == expected
+
+
 @pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table])
 def test_frames_whose_columns_differ_are_joined_without_rounding(make):
     def part(group):

@@ -115,7 +115,8 @@ class ArrowLibrary(Library):
         keys = [keys] if isinstance(keys, str) else list(keys)
         positions = pc.indices_nonzero(pa.repeat(True, len(table)))
         # One thread keeps each group's rows in order. The groups go by their first rows.
-        found = table.select(keys).append_column(_POSITION, positions).group_by(keys, False)
+        numbered = table.select(keys).unify_dictionaries().append_column(_POSITION, positions)
+        found = numbered.group_by(keys, False)
         found = found.aggregate([(_POSITION, "list"), (_POSITION, "min")])
         found = self.take(found, pc.sort_indices(found[f"{_POSITION}_min"]))
         members = found[f"{_POSITION}_list"]

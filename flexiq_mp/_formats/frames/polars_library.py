@@ -87,6 +87,9 @@ class PolarsLibrary(Library):
 
     def grouping(self, grouped: Any) -> Grouping:
         numbered = copy.copy(grouped)
+        if isinstance(grouped, GroupBy):  # A selector among its keys would select the positions.
+            by = grouped.df.select(*grouped.by, **grouped.named_by).get_columns()
+            numbered.by, numbered.named_by = tuple(by), {}
         position = pl.int_range(pl.len(), dtype=pl.get_index_type()).alias(_POSITION)
         numbered.df = grouped.df.with_columns(position)
         numbered.maintain_order = True  # Any order will do, but a seed needs the same each time.
