@@ -118,6 +118,10 @@ class Adapter:
         """
         return items, self.fn
 
+    def skips_some(self, items: Sequence[Any]) -> bool:
+        """Tell whether some of these items may get their result without a call of the function."""
+        return False
+
     def pack(self, snapshots: list[Any]) -> Packed | None:
         """Return consecutive results in a packed form, or None to have them pickled as they are.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import nullcontext
+from itertools import repeat
 from typing import Any
 
 from flexiq_mp._ipc import progress_page
@@ -90,12 +91,12 @@ class GroupLoop(ItemLoop):
             )
             self.fatal = self._describe(error)
             return
-        task, results, adapter = self._task, self._results, self._task.adapter
+        task, results = self._task, self._results
         snapshot = task.flattener.freeze if task.flattener else task.serializer.snapshot
         safe_type = task.safe_type
         for task.ready_result, (call, argument) in zip(values, self._calls(pieces), strict=True):
             try:
-                value = call(argument) if adapter and call is not adapter.fn else task.ready_result
+                value = call(argument) if call else task.ready_result
                 results.values.append(value if type(value) is safe_type else snapshot(value))
             except Exception as error:
                 results.add_fault(self._describe(error))
@@ -105,9 +106,10 @@ class GroupLoop(ItemLoop):
         """Yield for each item what the adapter calls, and on what, to finish the item's result."""
         adapter = self._task.adapter
         for items in pieces:
-            arguments, call = adapter.prepare(items) if adapter else (items, None)
-            is_needed = adapter and call is not adapter.fn
-            yield from ((call, each) for each in (arguments if is_needed else range(len(items))))
+            # The results are there, so the items need not be built again.
+            given = items if adapter and adapter.skips_some(items) else range(len(items))
+            arguments, call = adapter.prepare(given) if adapter else (given, None)
+            yield from zip(repeat(call), arguments)
 
 
 def _columns(items: Iterable[Any]) -> Any:

@@ -13,6 +13,7 @@ from support import KILLED, note, notes, run_script, wait_for_file
 
 import flexiq_mp as fq
 from flexiq_mp._formats.files import ranges, text_reader
+from flexiq_mp._formats.jsonl import rows as json_rows
 from flexiq_mp._formats.rows.source import RowSource
 from flexiq_mp._model.records import INPUT_FORM
 
@@ -192,6 +193,13 @@ def test_batches_hold_no_blank_or_broken_row(suffix):
     assert report == fq.RowsReport(1_001, 1_000, rows_rejected=1, rows_blank=2)
     found = [(int(row["id"]), int(row["size"])) for row in fq.rows(f"o.{suffix}")]
     assert found == [(n, 100) for n in range(1_000)]
+
+
+def test_a_batch_parses_each_row_once(monkeypatch):
+    decode, parsed = json_rows._decoder(), []
+    monkeypatch.setattr(json_rows, "_decoder", lambda: lambda x: parsed.append(x) or decode(x))
+    fq.map_rows(list, write("in.jsonl", table(10)), "out.csv", batch_size=4, workers=0)
+    assert len(parsed) == 10 and list(fq.rows("out.csv")) == table(10)
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

@@ -14,17 +14,23 @@ from flexiq_mp._ipc.messages import Adapter
 _NUMBERS = frozenset({int, float, bool})
 
 
-class ValueTask(Adapter):
+class _CsvAdapter(Adapter):
+    def skips_some(self, items: Sequence[Any]) -> bool:
+        """In a run of format 1, blank rows are items."""
+        return isinstance(items, CsvRows) and bool(items.layout.get("keeps_blanks"))
+
+
+class ValueTask(_CsvAdapter):
     """Gives `(value,)` for each row of `imap_csv`, and `()` for a blank one that is an item."""
 
     def prepare(self, items: Sequence[Any]) -> tuple[Sequence[Any], Callable[[Any], Any]]:
         fn = self.fn
-        if _may_hold_blanks(items):
+        if self.skips_some(items):
             return items, lambda row: (fn(row),) if any(row.values()) else ()
         return items, lambda row: (fn(row),)
 
 
-class RowTask(Adapter):
+class RowTask(_CsvAdapter):
     """Gives an `Output` for each row."""
 
     safe_type = tuple
@@ -36,7 +42,7 @@ class RowTask(Adapter):
 
     def prepare(self, items: Sequence[Any]) -> tuple[Sequence[Any], Callable[[Any], Any]]:
         fn, output = self.fn, self._output
-        if _may_hold_blanks(items):
+        if self.skips_some(items):
             return items, lambda row: output(fn(row)) if any(row.values()) else NO_ROW
         if isinstance(items, CsvRows) and self._may_copy_records(items):
             return items.records, self._call_on_records(items)
@@ -117,7 +123,3 @@ class RowTask(Adapter):
             return usual_meta, (line + "\n").encode()
 
         return call
-
-
-def _may_hold_blanks(items: Sequence[Any]) -> bool:
-    return isinstance(items, CsvRows) and bool(items.layout.get("keeps_blanks"))
