@@ -19,6 +19,11 @@ HOMES = {
     "JsonRows": "flexiq_mp._formats.jsonl.rows",
     "Lines": "flexiq_mp._formats.files.lines",
     "Rows": "flexiq_mp._formats.rows.iterable",
+    "ParquetRows": "flexiq_mp._formats.parquet.rows",
+    "Outputs": "flexiq_mp._formats.parquet.outputs",
+    "NanoDatetime": "flexiq_mp._formats.parquet.nanoseconds",
+    "NanoTime": "flexiq_mp._formats.parquet.nanoseconds",
+    "NanoTimedelta": "flexiq_mp._formats.parquet.nanoseconds",
     # The parts of a `Workflow`, which a task may capture.
     "NodeKind": "flexiq_mp._model.records",
     "NodePlan": "flexiq_mp._model.records",

@@ -76,13 +76,15 @@ trim: Whether to drop spaces around unquoted cells. Default True.
 quoting: False if the file has no quoted cells, so that every quote is text.
 usecols: The only columns, or keys, that a row is to have.""",
     "format options": """\
-format: "csv", "tsv" or "jsonl". By default each file's suffix decides. `delimiter`,
+format: "csv", "tsv", "jsonl" or "parquet". By default each file's suffix decides. `delimiter`,
     `skip_rows`, `header`, `trim` and `quoting` are for CSV and TSV.""",
     "writing options": """\
 columns: The output's columns, in order. By default the keys of the first result.
 rejects: Where failed rows go with on_error="collect". By default beside the target.
 escape_formulas: Whether to keep a spreadsheet from running output cells. Default True.
-target_format: The output's format, if its suffix names none. By default the source's.""",
+target_format: The output's format, if its suffix names none. By default the source's.
+schema: For a Parquet target, a `pyarrow.Schema` of all its columns, or a dict of the types
+    of some. By default a source's column keeps its type, and all rows settle a new one's.""",
     "submit options": """\
 partition_key: Ties the request to one parent of the throttle.""",
 }
@@ -164,6 +166,7 @@ class WritingKeywords(ReadingKeywords, total=False):
     rejects: StorePath | None
     escape_formulas: bool
     target_format: str | None
+    schema: Any
 
 
 class MapRowsKeywords(WritingKeywords, RowsKeywords):

@@ -36,7 +36,6 @@ _PLAIN_TYPES = {
     "str": pa.string(),
     "bytes": pa.binary(),
     "date": pa.date32(),
-    "time": pa.time64("us"),
 }
 _NUMBERS = {"int", "float", "decimal"}
 # By the start of an Arrow type's name, the families that may be cast to it.
@@ -79,7 +78,9 @@ def fit(values: Sequence[Any], target: Any) -> tuple[Any, Misfits]:
 def widen(array: Any, target: Any) -> Any:
     """Convert an array from `settle` to the Arrow type that was settled later."""
     try:
-        return array.cast(target)
+        widened = array if array.type == target else array.cast(target)
+        widened.validate()  # Arrow spoils a list of nulls that a cast leaves as it is.
+        return widened
     except pa.ArrowException:  # Older versions of Arrow cannot add a field to a struct.
         return to_array(array.to_pylist(), target)
 
@@ -100,6 +101,8 @@ def arrow_type(column_type: ColumnType) -> Any:
         return pa.float32() if detail == 32 else pa.float64()
     if family == "datetime":
         return pa.timestamp(*detail)
+    if family == "time":
+        return pa.time64(detail)
     if family == "timedelta":
         return pa.duration(detail)
     if family == "list":
@@ -174,6 +177,8 @@ def _array(values: Sequence[Any], target: Any) -> Any:
         values = [x if x is None or isinstance(x, Decimal) else Decimal(int(x)) for x in values]
     elif any(kind.__module__ == "numpy" for kind in kinds):
         values = [_from_numpy(x, natural) if type(x).__module__ == "numpy" else x for x in values]
+    if any(hasattr(kind, "total_nanoseconds") for kind in kinds):  # Arrow would drop them.
+        values = [x.total_nanoseconds() if hasattr(x, "total_nanoseconds") else x for x in values]
     return _cast(pa.array(values, natural), found, target)
 
 

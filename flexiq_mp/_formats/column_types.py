@@ -45,12 +45,12 @@ class ColumnType(NamedTuple):
 
     | `family` | `detail` |
     |---|---|
-    | null, bool, str, bytes, date, time | None |
+    | null, bool, str, bytes, date | None |
     | int | The least and the greatest |
     | float | 32 or 64 |
     | decimal | The most digits before the point, and after it |
     | datetime | "us" or "ns", and the zone's name or None. Mixed zones give UTC |
-    | timedelta | "us" or "ns" |
+    | time, timedelta | "us" or "ns" |
     | list | The members' type |
     | struct | Each key's type, for dicts whose keys are strings. An absent key is a null |
     | map | The keys' type and the values', for other dicts |
@@ -111,7 +111,7 @@ def merge(one: ColumnType, other: ColumnType) -> ColumnType:
         return ColumnType(family, 64)
     if family == "decimal":
         return ColumnType(family, tuple(map(max, mine, theirs)))
-    if family == "timedelta":
+    if family in ("time", "timedelta"):
         return ColumnType(family, "ns")
     if family == "datetime":
         if (mine[1] is None) != (theirs[1] is None):
@@ -131,6 +131,11 @@ def digits_of(column_type: ColumnType) -> tuple[int, int]:
     if column_type.family == "decimal":
         return column_type.detail  # type: ignore[no-any-return]
     return Decimal(max(map(abs, column_type.detail))).adjusted() + 1, 0
+
+
+def nanoseconds_of(moment: object) -> int:
+    """Return the nanoseconds that a subclass of a time or a duration, such as pandas', adds."""
+    return getattr(moment, "nanosecond", 0) or getattr(moment, "nanoseconds", 0)
 
 
 def is_number_array(values: object) -> bool:
@@ -181,10 +186,10 @@ def _type_in_family(family: str, values: Sequence[Any], kinds: set[type], depth:
         return ColumnType(family, (max(0, max(map(Decimal.adjusted, values)) + 1), max(0, scale)))
     if family == "time" and any(map(attrgetter("tzinfo"), values)):
         raise MisfitError("no column holds a time of day with a time zone")
-    if family in ("datetime", "timedelta"):
-        is_plain = kinds <= {dt.datetime, dt.timedelta}
+    if family in ("datetime", "time", "timedelta"):
+        is_plain = kinds <= {dt.datetime, dt.time, dt.timedelta}
         unit = "us" if is_plain or not any(map(_has_nanoseconds, values)) else "ns"
-        if family == "timedelta":
+        if family != "datetime":
             return ColumnType(family, unit)
         zones = {id(zone := getattr(each, "tzinfo", None)): zone for each in values}.values()
         return functools.reduce(merge, [ColumnType(family, (unit, _name_of(z))) for z in zones])
@@ -217,7 +222,7 @@ def _merge_families(one: ColumnType, other: ColumnType) -> ColumnType:
 def _has_nanoseconds(moment: Any) -> bool:
     if hasattr(moment, "dtype"):  # NumPy's
         return str(moment.dtype).endswith(("[ns]", "[ps]", "[fs]", "[as]"))
-    return bool(getattr(moment, "nanosecond", 0) or getattr(moment, "nanoseconds", 0))
+    return bool(nanoseconds_of(moment))
 
 
 def _name_of(zone: dt.tzinfo | None) -> str | None:

@@ -19,7 +19,7 @@ from flexiq_mp._model.records import ItemChunk, NodeKind
 from flexiq_mp._runs.read_ahead import ResultReleaser
 from flexiq_mp._runs.spec import RunBuilder
 
-_SCANS_PER_SLOT = 4
+_BLOCKS_PER_SLOT = 8  # Each that waits holds a descriptor.
 _PATIENCE_SECONDS = 1.0
 
 
@@ -38,7 +38,7 @@ class PoolScans:
 
     def __init__(self, session: RunSession, slots: int) -> None:
         self._session = session
-        self._ahead = _SCANS_PER_SLOT * slots
+        self._slots = slots
         self._releaser = ResultReleaser(session, with_outcomes=True)
         self._finished: dict[int, Scanned | None] = {}
         self._patience = _PATIENCE_SECONDS
@@ -46,9 +46,13 @@ class PoolScans:
 
     def results(self, scans: Iterable[Scan]) -> Iterator[Scanned]:
         unsent, waiting = iter(scans), deque[Scan]()
+        if (first := next(unsent, None)) is None:
+            return
+        unsent = itertools.chain([first], unsent)
+        ahead = max(2, _BLOCKS_PER_SLOT * self._slots // getattr(first, "blocks", 2))
         for index in itertools.count():
-            if 2 * len(waiting) <= self._ahead:
-                waiting += self._send(list(itertools.islice(unsent, self._ahead - len(waiting))))
+            if 2 * len(waiting) <= ahead:
+                waiting += self._send(list(itertools.islice(unsent, ahead - len(waiting))))
             if not waiting:
                 return
             scan = waiting.popleft()

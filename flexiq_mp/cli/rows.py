@@ -19,6 +19,13 @@ def _names(text: str) -> list[str]:
     return next(reader([text], skipinitialspace=True))
 
 
+def _types(text: str) -> dict[str, str]:
+    pairs = [each.rpartition("=") for each in _names(text)]
+    if not all(name for name, _, _ in pairs):
+        raise ValueError("give each as NAME=TYPE, such as id=int32")
+    return {name: kind for name, _, kind in pairs}
+
+
 def _output_path(path: str) -> str:
     return "-" if path == "/dev/stdout" else path
 
@@ -118,6 +125,12 @@ def _job_options(command: F) -> F:
 @click.command()
 @click.option(
     "--format", metavar="NAME", help="The inputs': csv, tsv, jsonl or parquet. Default: by suffix."
+)
+@click.option(
+    "--schema",
+    type=_types,
+    metavar="A=TYPE,...",
+    help="Arrow types for a Parquet output's columns.",
 )
 @_job_options
 def rows(**options: Any) -> int:

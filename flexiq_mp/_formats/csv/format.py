@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from flexiq_mp._formats.csv.outputs import encode_options
@@ -26,9 +27,9 @@ class CsvFormat:
             reading["delimiter"] = options["delimiter"] or "\t"
         return CsvReader(path, **reading)
 
-    def open_writer(self, target: Target, options: Options, types: Any) -> CsvWriter:
+    def open_writer(self, target: Target, options: Options, types: Iterable[Any]) -> CsvWriter:
         style = encode_options(self._delimiter, options["columns"], options["escape_formulas"])
         return CsvWriter(target, style)
 
-    def open_rejects(self, target: Target, *, is_uniform: bool) -> CsvRejects:
+    def open_rejects(self, target: Target, types: Iterable[Any], *, is_uniform: bool) -> CsvRejects:
         return CsvRejects(target, self._delimiter, is_uniform=is_uniform)

@@ -65,6 +65,7 @@ class Piece(NamedTuple):
 
 
 # A picklable call that reads part of a file. It returns any facts for its reader, and the rows.
+# One that gives more than two blocks of rows says how many in an attribute, `blocks`.
 Scan = Callable[[], tuple[Any, Sequence[PackedRows]]]
 Scanned = tuple[Any, Sequence[PackedRows | Block]]
 # Carries out scans, a few ahead and perhaps in workers, and yields their results in order.
@@ -126,10 +127,10 @@ class RowFormat(Protocol):
 
     def open_reader(self, path: str, options: Options) -> Reader: ...
 
-    def open_writer(self, target: Target, options: Options, types: Any) -> Writer:
-        """`types` are those of the first source's reader."""
+    def open_writer(self, target: Target, options: Options, types: Iterable[Any]) -> Writer:
+        """`types` lazily gives those of each source's reader, where it has any."""
 
-    def open_rejects(self, target: Target, *, is_uniform: bool) -> Rejects:
+    def open_rejects(self, target: Target, types: Iterable[Any], *, is_uniform: bool) -> Rejects:
         """With `is_uniform`, all the rows have the same keys."""
 
 

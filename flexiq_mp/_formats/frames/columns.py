@@ -226,17 +226,19 @@ class Records(Packed):
         return type(self)(self.names, [x.cut(start, stop) for x in self.columns], stop - start)
 
     def build(self) -> list[Any]:
-        return self._dicts([column.build() for column in self.columns])
+        return dicts_of(self.names, [column.build() for column in self.columns], self.length)
 
     def contents(self) -> list[Any]:
-        return self._dicts([column.contents() for column in self.columns])
+        return dicts_of(self.names, [column.contents() for column in self.columns], self.length)
 
-    def _dicts(self, columns: list[Sequence[Any]]) -> list[Any]:
-        if not columns:
-            return [{} for _ in range(self.length)]
-        # An interned key is found by identity.
-        names = [sys.intern(name) if type(name) is str else name for name in self.names]
-        return _dict_maker(len(names))(zip(*columns, strict=True), *names)
+
+def dicts_of(names: list[Any], columns: Sequence[Sequence[Any]], length: int) -> list[Any]:
+    """Return a dict for each row of these columns."""
+    if not columns:
+        return [{} for _ in range(length)]
+    # An interned key is found by identity.
+    names = [sys.intern(name) if type(name) is str else name for name in names]
+    return _dict_maker(len(names))(zip(*columns, strict=True), *names)
 
 
 @functools.lru_cache(32)

@@ -11,6 +11,7 @@ from operator import countOf
 from pathlib import PurePath
 from typing import Any
 
+from flexiq_mp._formats.column_types import nanoseconds_of
 from flexiq_mp._formats.files.contracts import rows_in
 from flexiq_mp._formats.files.lines import Lines
 from flexiq_mp._formats.jsonl.rows import import_msgspec
@@ -113,6 +114,12 @@ def _plain(value: Any) -> Any:
         return int(value) if isinstance(value, int) else float(value)
     elif isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
+    elif isinstance(value, datetime.timedelta):
+        span = datetime.timedelta(value.days, value.seconds, value.microseconds)
+        if not (rest := nanoseconds_of(value)):
+            return span
+        total = span // datetime.timedelta(microseconds=1) * 1000 + rest
+        return f"{'-' * (total < 0)}PT{abs(total) // 10**9}.{abs(total) % 10**9:09}S"
     elif isinstance(value, PurePath):
         return str(value)
     elif isinstance(value, Mapping):

@@ -28,10 +28,12 @@ class JsonLinesFormat:
     def open_reader(self, path: str, options: Options) -> JsonReader:
         return JsonReader(path, options["encoding"], options["usecols"])
 
-    def open_writer(self, target: Target, options: Options, types: Any) -> JsonWriter:
+    def open_writer(self, target: Target, options: Options, types: Iterable[Any]) -> JsonWriter:
         return JsonWriter(target)
 
-    def open_rejects(self, target: Target, *, is_uniform: bool) -> JsonRejects:
+    def open_rejects(
+        self, target: Target, types: Iterable[Any], *, is_uniform: bool
+    ) -> JsonRejects:
         return JsonRejects(target)
 
 

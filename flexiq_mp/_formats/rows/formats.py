@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flexiq_mp._formats.files.contracts import RowFormat
 from flexiq_mp._formats.files.suffixes import other_format_of, split_name
 from flexiq_mp._formats.rows import checks
 from flexiq_mp._model.options import check_choice, checked_path
-from flexiq_mp.errors import CsvError, OptionError, RowsError
+from flexiq_mp.errors import CsvError, MissingExtraError, OptionError, RowsError
+
+if TYPE_CHECKING:
+    from flexiq_mp._formats.parquet.format import ParquetFormat
 
 
 class Format(NamedTuple):
@@ -22,6 +25,7 @@ class Format(NamedTuple):
     options: tuple[str, ...]  # those that it takes, apart from `_COMMON`
     error: type[RowsError] = RowsError
     input_suffixes: tuple[str, ...] = ()  # further ones, which a target may not have
+    has_types: bool = False  # whether its files say what type each column has
 
 
 def _csv(delimiter: str) -> RowFormat:
@@ -36,6 +40,16 @@ def _json_lines() -> RowFormat:
     return JsonLinesFormat()
 
 
+def _parquet() -> ParquetFormat:
+    try:
+        import pyarrow.parquet  # noqa: F401
+    except ImportError as error:
+        raise MissingExtraError('Parquet needs: pip install "flexiq-mp[parquet]"') from error
+    from flexiq_mp._formats.parquet.format import ParquetFormat
+
+    return ParquetFormat()
+
+
 _COMMON = "format", "usecols", "target_format", "rejects"
 _OF_CSV = (
     *("delimiter", "encoding", "skip_rows", "header", "trim", "quoting"),
@@ -46,6 +60,9 @@ FORMATS = {
     "tsv": Format("TSV", (".tsv",), partial(_csv, "\t"), _OF_CSV, CsvError, (".tab",)),
     "jsonl": Format(
         "JSON Lines", (".jsonl", ".ndjson"), _json_lines, ("encoding",), RowsError, (".json",)
+    ),
+    "parquet": Format(
+        "Parquet", (".parquet", ".parq", ".pq"), _parquet, ("columns", "schema"), has_types=True
     ),
 }
 
@@ -77,6 +94,7 @@ WRITING = {
     "rejects": Option(None, checked_path),
     "escape_formulas": Option(True, checks.checked_flag),
     "target_format": Option(None, _checked_format),
+    "schema": Option(None, lambda option, value: _parquet().checked_schema(option, value)),
 }
 
 

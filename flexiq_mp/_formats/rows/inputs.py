@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
+from typing import Any
 
 from flexiq_mp._display.text import print_notice
 from flexiq_mp._formats.files.contracts import Options, Piece, Reader, Scanner, stamp_of
@@ -60,6 +61,13 @@ class Inputs:
                 found.append(os.stat(path))
         return found
 
+    def types(self) -> Iterator[Any]:
+        """Yield the columns' types of each file that has such. Those files are opened now."""
+        for number, name in enumerate(self.formats):
+            if FORMATS[name].has_types:
+                with closing(self._reader_of(number)) as reader:
+                    yield reader.types
+
     def fraction_read(self) -> float | None:
         fraction = self.reader.fraction_read()
         return None if fraction is None else (self._number + fraction) / len(self.paths)
@@ -68,6 +76,11 @@ class Inputs:
         self.reader.close()
 
     def _open(self, number: int) -> Reader:
+        reader, self._number = self._reader_of(number), number
+        self._say_notices(reader)
+        return reader
+
+    def _reader_of(self, number: int) -> Reader:
         path = self.paths[number]
         if path != "-" and os.getcwd() != self._cwd:
             path = os.path.join(self._cwd, path)
@@ -75,8 +88,6 @@ class Inputs:
         if self._stamps.setdefault(number, stamp_of(reader.status)) != stamp_of(reader.status):
             reader.close()
             raise RowsError(f"{reader.name} has changed since it was read: make the call again.")
-        self._number = number
-        self._say_notices(reader)
         return reader
 
     def _say_notices(self, reader: Reader) -> None:

@@ -49,10 +49,12 @@ class RowSink:
             self._rejects_target = Target(self._rejects_path, self._error)
             files.callback(self._rejects_target.close)
             is_uniform = not self._names_files and inputs.formats[0] != "jsonl"
-            self._rejects = rejects.load().open_rejects(self._rejects_target, is_uniform=is_uniform)
+            self._rejects = rejects.load().open_rejects(
+                self._rejects_target, inputs.types(), is_uniform=is_uniform
+            )
             files.callback(self._rejects.close)
         self._target = files.enter_context(closing(Target(path, self._error)))
-        self.writer = FORMATS[name].load().open_writer(self._target, job, inputs.reader.types)
+        self.writer = FORMATS[name].load().open_writer(self._target, job, inputs.types())
         files.callback(self.writer.close)
 
     def write(self, values: Sequence[Any]) -> Iterable[tuple[int, Exception]]:

@@ -1,0 +1,1 @@
+"""This package reads and writes Parquet. Importing any of its modules imports pyarrow."""
