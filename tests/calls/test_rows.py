@@ -9,7 +9,7 @@ import random
 from pathlib import Path
 
 import pytest
-from support import KILLED, note, notes, run_script, wait_for_file
+from support import KILLED, note, notes, posix_only, run_script, wait_for_file
 
 import flexiq_mp as fq
 from flexiq_mp._formats.files import ranges, text_reader
@@ -125,6 +125,7 @@ def test_a_pattern_gives_its_files_in_order_and_rejects_name_them():
         (["in.csv", "none.csv"], "o.csv", {}, "none.csv: there is no such file"),
         ([], "o.csv", {}, "empty list"),
         ("in.txt", "o.csv", {}, "format="),
+        (".", "o.csv", {}, "is a folder"),
         ("in.jsonl", "o.csv", {"format": "csv"}, "is JSON, not CSV"),
         ("in.csv", "o.csv", {"format": "xml"}, "format must be"),
         ("in.csv", "o.csv", {"target_format": "jsonl"}, "would be JSON Lines, not .csv"),
@@ -140,6 +141,27 @@ def test_mistakes_are_named_before_any_row_runs(source, target, options, message
     with pytest.raises(fq.FlexiqError, match=message):
         fq.map_rows(lambda row: note("ran"), source, target, workers=0, **options)
     assert sorted(os.listdir()) == names
+
+
+@pytest.mark.parametrize(
+    ("text", "row"),
+    [
+        ("name\nLee, Ann\n", {"name": "Lee, Ann"}),
+        ("a,b,c\td\n1,2,3\t4\n", {"a,b,c": "1,2,3", "d": "4"}),
+        ("a,b\n1,2\n", {"a": "1", "b": "2"}),
+    ],
+)
+def test_a_tsv_file_has_tabs_unless_its_header_has_another_delimiter(text, row):
+    Path("in.tsv").write_text(text, encoding="utf-8")
+    assert list(fq.rows("in.tsv")) == [row]
+
+
+@posix_only("Windows resolves .. before links")
+def test_a_path_may_go_up_from_a_link():
+    os.makedirs("data/inner")
+    os.symlink("data/inner", "link")
+    write("data/in.csv", table(1_000))
+    assert list(fq.rows("link/../in.csv")) == table(1_000)
 
 
 def test_reading_options():

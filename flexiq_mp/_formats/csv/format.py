@@ -16,7 +16,7 @@ _READING = "delimiter", "encoding", "skip_rows", "header", "trim", "quoting", "u
 
 
 class CsvFormat:
-    """See `RowFormat`. `delimiter` is the output's. The input's is detected."""
+    """See `RowFormat`. `delimiter` is the output's. The input may have another."""
 
     def __init__(self, delimiter: str) -> None:
         self._delimiter = delimiter
@@ -25,7 +25,7 @@ class CsvFormat:
         reading = {name: options[name] for name in _READING}
         if options["format"] == "tsv":
             reading["delimiter"] = options["delimiter"] or "\t"
-        return CsvReader(path, **reading)
+        return CsvReader(path, **reading, is_tsv=self._delimiter == "\t")
 
     def open_writer(self, target: Target, options: Options, types: Iterable[Any]) -> CsvWriter:
         style = encode_options(self._delimiter, options["columns"], options["escape_formulas"])

@@ -35,7 +35,10 @@ JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"[^"]*"\s*:')
 
 
 class CsvReader(text_reader.TextReader):
-    """Opens `path`, or standard input for `"-"`, and detects its `layout`. See `Reader`."""
+    """Opens `path`, or standard input for `"-"`, and detects its `layout`. See `Reader`.
+
+    With `is_tsv` the delimiter is a tab, unless the first line has only another.
+    """
 
     def __init__(
         self,
@@ -48,9 +51,10 @@ class CsvReader(text_reader.TextReader):
         trim: bool = True,
         quoting: bool = True,
         usecols: Sequence[str] | None = None,
+        is_tsv: bool = False,
     ) -> None:
         super().__init__(InputFile(path, encoding, "CSV", CsvError))
-        self._delimiter = delimiter
+        self._delimiter, self._is_tsv = delimiter, is_tsv
         self._skip_rows = skip_rows
         self._names = [] if isinstance(header, bool) else list(header)
         self._has_header = header is True
@@ -83,6 +87,8 @@ class CsvReader(text_reader.TextReader):
         skipped, line = self._skip_preamble()
         comments, line = self._read_comments(line)
         self._refuse_json(line)
+        if self._is_tsv and ("\t" in line or not any(mark in line for mark in DELIMITER_PATTERNS)):
+            self._delimiter = self._delimiter or "\t"
         lines, is_whole = self._read_sample(comments, line)
         table = choose_dialect(self._candidates(comments, lines, is_whole), self.name)
         above = table.rows[0].lines_above if self._has_header and table.rows else table.comments

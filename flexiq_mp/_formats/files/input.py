@@ -7,6 +7,7 @@ import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from flexiq_mp._formats.files.compression import damage_errors, open_compressed
@@ -51,7 +52,8 @@ class InputFile:
         self._text = io.TextIOWrapper(plain, encoding, errors, newline="")
         self._codec = codecs.lookup(encoding).name
         is_plain = self._is_file and path != "-" and not self._compression
-        self._path = os.path.abspath(path) if is_plain else None
+        # `abspath` would drop a `..` after a link, and so name another file.
+        self._path = str(Path(path).absolute()) if is_plain else None
         # The bytes that were given as text, while `plain_rest` may yet be asked for the others.
         self._given = 0 if is_plain and self._codec.startswith(_PLAIN_CODECS) else None
 

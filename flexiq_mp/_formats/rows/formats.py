@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -133,6 +134,9 @@ def source_format(path: str, given: str | None) -> str:
     """Return the name of the format in which to read a file."""
     if name := given or format_of_suffix(path):
         return name
+    if os.path.isdir(path):
+        pattern = os.path.join(path, "*.csv")
+        raise RowsError(f"{path} is a folder. To read its files, give a pattern such as {pattern}")
     raise RowsError(
         f"Cannot tell the format of {'standard input' if path == '-' else path} from its name. "
         f"Give format= (--format): one of {', '.join(map(repr, FORMATS))}."
