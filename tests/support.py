@@ -17,6 +17,8 @@ SEGFAULT = "(?i:access.violation)" if IS_WINDOWS else "SIGSEGV"  # how an error 
 # Popen's options for a process that `interrupt` can reach alone: its own console or session.
 INTERRUPTIBLE = {"creationflags": 0x08000000} if IS_WINDOWS else {"start_new_session": True}
 OWN_GROUP = {"creationflags": 0x200} if IS_WINDOWS else {"process_group": 0}
+# Anything longer is taken for a hang. Processes start slowly on Windows, and more so under Wine.
+MAX_WAIT_SECONDS, MAX_SCRIPT_SECONDS = (120, 240) if IS_WINDOWS else (30, 50)
 _PRESS_CTRL_C = """
 import ctypes, sys
 kernel = ctypes.WinDLL("kernel32")
@@ -64,7 +66,7 @@ def is_wine():
     return hasattr(ctypes.WinDLL("ntdll"), "wine_get_version")
 
 
-def wait_until(condition, timeout=30):
+def wait_until(condition, timeout=MAX_WAIT_SECONDS):
     """The condition's first true value."""
     deadline, pause = time.monotonic() + timeout, 0.005
     while not (value := condition()):
@@ -75,7 +77,7 @@ def wait_until(condition, timeout=30):
     return value
 
 
-def wait_for_file(path, timeout=30):
+def wait_for_file(path, timeout=MAX_WAIT_SECONDS):
     wait_until(Path(path).exists, timeout)
 
 
@@ -214,7 +216,7 @@ def run_script(source, *args, code=0, **options):
     """Run a script to its end, check its exit code, and give its stdout and stderr."""
     with start_script(source, *args, **options) as process:
         try:
-            out, err = process.communicate(timeout=50)
+            out, err = process.communicate(timeout=MAX_SCRIPT_SECONDS)
         finally:
             process.kill()
     assert process.returncode == code, f"exit code {process.returncode}\n{out}\n{err}"

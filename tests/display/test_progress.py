@@ -7,7 +7,15 @@ import time
 
 import pytest
 from faults import kit
-from support import INTERRUPTIBLE, IS_WINDOWS, interrupt, run_script, start_script, wait_for_file
+from support import (
+    INTERRUPTIBLE,
+    IS_WINDOWS,
+    MAX_SCRIPT_SECONDS,
+    interrupt,
+    run_script,
+    start_script,
+    wait_for_file,
+)
 
 import flexiq_mp as fq
 from flexiq_mp._display.progress import Bars
@@ -50,7 +58,7 @@ def on_a_pipe_that_says_it_is_a_terminal(source, columns, meanwhile):
     options = {"stderr": subprocess.STDOUT, "text": False, **INTERRUPTIBLE}
     with kit.running("import os, sys" + source, **options) as process:
         meanwhile(process)
-        written, _ = process.communicate(timeout=50)
+        written, _ = process.communicate(timeout=MAX_SCRIPT_SECONDS)
     assert process.returncode == 0, written
     return written.decode()
 
