@@ -85,7 +85,8 @@ class JsonTask(Adapter):
             pairs = [self._key(key) + b":" + self._exact(each) for key, each in value.items()]
             return b"{%s}" % b",".join(pairs)
         if isinstance(value, list | tuple | Set):
-            return b"[%s]" % b",".join(map(self._exact, value))
+            # To recurse through `map` would take C stack, of which Windows has too little.
+            return b"[%s]" % b",".join([self._exact(each) for each in value])
         return self._exact(
             self._msgspec.to_builtins(value, builtin_types=[Decimal], enc_hook=_plain)
         )
