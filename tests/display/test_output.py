@@ -2,13 +2,12 @@ import contextlib
 import io
 import logging
 import os
-import subprocess
 import sys
 import warnings
 from pathlib import Path
 
 import pytest
-from support import c_library, notes, run_script, start_script, wait_for_file, wait_until
+from support import INTERRUPTIBLE, notes, run_script, start_script
 
 import flexiq_mp as fq
 
@@ -37,21 +36,27 @@ def test_lines_arrive_whole_on_the_current_streams():
 
 
 def test_lines_arrive_while_the_task_runs():
-    def talk(_):
-        print("python")
-        os.write(1, b"descriptor \xff\n")
-        subprocess.run("echo subprocess", shell=True, check=True)
-        c_library().puts(b"native")
-        wait_for_file("seen")
+    source = r"""
+        import contextlib, io, os, pathlib, subprocess
+        from support import c_library, wait_for_file, wait_until
+        import flexiq_mp as fq
 
-    with contextlib.redirect_stdout(io.StringIO()) as out, fq.Executor(workers=1) as executor:
-        executor.submit_map(talk, [1])
-        wait_until(lambda: "native" in out.getvalue(), timeout=10)
-        Path("seen").touch()
-    assert (
-        out.getvalue().replace(os.linesep, "\n")
-        == "python\ndescriptor \ufffd\nsubprocess\nnative\n"
-    )
+        def talk(_):
+            print("python")
+            os.write(1, b"descriptor \xff\n")
+            subprocess.run("echo subprocess", shell=True, check=True)
+            c_library().puts(b"native")
+            wait_for_file("seen")
+
+        with contextlib.redirect_stdout(io.StringIO()) as out, fq.Executor(workers=1) as executor:
+            executor.submit_map(talk, [1])
+            wait_until(lambda: "native" in out.getvalue())
+            pathlib.Path("seen").touch()
+        print(ascii(out.getvalue().replace(os.linesep, "\n")))
+    """
+    # On Windows a subprocess gets its parent's streams only if they share a console.
+    out, _ = run_script(source, **INTERRUPTIBLE)
+    assert out.strip() == ascii("python\ndescriptor \ufffd\nsubprocess\nnative\n")
 
 
 def test_a_stream_that_cannot_take_the_text():

@@ -60,7 +60,7 @@ def on_a_pipe_that_says_it_is_a_terminal(source, columns, meanwhile):
         meanwhile(process)
         written, _ = process.communicate(timeout=MAX_SCRIPT_SECONDS)
     assert process.returncode == 0, written
-    return written.decode()
+    return written.decode().removesuffix("\x1b[0m")  # colorama, which tqdm uses, resets colours.
 
 
 def screen(written):
