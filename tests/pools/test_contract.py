@@ -16,9 +16,16 @@ from support import kill, note, notes, wait_for_file, wait_until
 import flexiq_mp as fq
 
 
-def test_results_come_in_order_from_both_slots(new_executor):
+def test_results_come_in_order_from_both_slots(new_executor, tmp_path):
+    def square(x):
+        if x == 0:  # Or one worker could finish all before the other has started.
+            wait_for_file(tmp_path / "last")
+        elif x == 19_999:
+            note(tmp_path / "last")
+        return x * x, os.getpid()
+
     with new_executor() as executor:
-        pairs = fq.map(lambda x: (x * x, os.getpid()), list(range(20_000)), executor=executor)
+        pairs = fq.map(square, list(range(20_000)), executor=executor)
     assert [square for square, _ in pairs] == [x * x for x in range(20_000)]
     assert len({pid for _, pid in pairs} - {os.getpid()}) == 2
 

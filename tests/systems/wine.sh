@@ -23,6 +23,9 @@ export WINEDEBUG=-all LC_ALL=C.UTF-8
 # which comes with CPython.
 export WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe,winedbg.exe,mountmgr.sys,wbemprox=;ucrtbase=n,b"
 unset DISPLAY WAYLAND_DISPLAY
+# Each reading of Dask's monitors goes through wineserver, so idle clusters would take much CPU.
+export DASK_DISTRIBUTED__{ADMIN__{SYSTEM_MONITOR__,TICK__},WORKER__MEMORY__MONITOR_}INTERVAL=2s
+export DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED=False
 
 find_program() {
     type -P "$@" | head -n 1 || true
