@@ -161,7 +161,8 @@ def test_a_path_may_go_up_from_a_link():
     os.makedirs("data/inner")
     os.symlink("data/inner", "link")
     write("data/in.csv", table(1_000))
-    assert list(fq.rows("link/../in.csv")) == table(1_000)
+    fq.map_rows(list, "link/../in.csv", "data/out.parquet", batch_size=300, workers=0)
+    assert list(fq.rows("link/../out.parquet")) == table(1_000)
 
 
 def test_reading_options():

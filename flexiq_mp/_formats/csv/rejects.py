@@ -1,14 +1,11 @@
 """Writes failed rows as CSV."""
 
-import pickle
-import tempfile
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from flexiq_mp._formats.csv.formatting import format_header, format_line
 from flexiq_mp._formats.files.output import Target
-
-_MAX_BYTES_IN_MEMORY = 1 << 20
+from flexiq_mp._formats.files.waiting_rows import WaitingRows
 
 
 class CsvRejects:
@@ -22,24 +19,23 @@ class CsvRejects:
         self._delimiter = delimiter
         self._is_uniform = is_uniform
         self._columns: dict[str, None] = {}
-        self._waiting = tempfile.SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY)  # noqa: SIM115
+        self._waiting = WaitingRows()
 
     def add(self, row: Mapping[str, Any]) -> None:
         is_first = not self._columns
         self._columns |= dict.fromkeys(row)
         if not self._is_uniform:
-            pickle.dump(row, self._waiting)
+            self._waiting.add(row)
             return
         if is_first:
             self._write_header()
         self._write_row(row.values())
 
     def finish(self) -> None:
-        if end := self._waiting.tell():
+        if self._waiting:
             self._write_header()
-            self._waiting.seek(0)
-            while self._waiting.tell() < end:
-                self._write_row(map(pickle.load(self._waiting).get, self._columns))
+            for row in self._waiting:
+                self._write_row(map(row.get, self._columns))
 
     def close(self) -> None:
         self._waiting.close()

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import base64
 import json
-import pickle
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from itertools import islice
@@ -16,12 +14,12 @@ import pyarrow as pa
 from flexiq_mp._formats.files.contracts import Options
 from flexiq_mp._formats.files.output import Target
 from flexiq_mp._formats.files.suffixes import compression_of
+from flexiq_mp._formats.files.waiting_rows import WaitingRows
 from flexiq_mp._formats.parquet.reading import Cursor, ParquetReader
 from flexiq_mp._formats.parquet.spool import check_writable
 from flexiq_mp._formats.parquet.writing import ParquetWriter
 from flexiq_mp.errors import OptionError, RowsError
 
-_MAX_BYTES_IN_MEMORY = 1 << 20
 _REJECTS_AT_ONCE = 256
 
 
@@ -70,12 +68,10 @@ class ParquetRejects:
 
     def __init__(self, target: Target, sources: Iterable[Cursor]) -> None:
         self._target, self._sources = target, sources
-        self._waiting = tempfile.SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY)  # noqa: SIM115
-        self._count = 0
+        self._waiting = WaitingRows()
 
     def add(self, row: Mapping[str, Any]) -> None:
-        pickle.dump({_as_text(name): value for name, value in row.items()}, self._waiting)
-        self._count += 1
+        self._waiting.add({_as_text(name): value for name, value in row.items()})
 
     def finish(self) -> None:
         sources, as_text = list(self._sources), set[str]()
@@ -93,9 +89,7 @@ class ParquetRejects:
         self._waiting.close()
 
     def _rows(self, as_text: set[str]) -> Iterator[dict[str, Any]]:
-        self._waiting.seek(0)
-        for _ in range(self._count):
-            row = pickle.load(self._waiting)
+        for row in self._waiting:
             yield row | {name: _as_text(row[name]) for name in as_text if row.get(name) is not None}
 
 

@@ -12,6 +12,7 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -195,7 +196,7 @@ class ParquetReader:
         self.name, self.status = path, _status_of_parquet(path)
         self.notices: list[str] = []
         columns = tuple(usecols) if usecols else None
-        self.types = Cursor(path, os.path.abspath(path), stamp_of(self.status), columns)
+        self.types = Cursor(path, str(Path(path).absolute()), stamp_of(self.status), columns)
         self._row = 0
         self._pieces: Generator[Piece, None, None] | None = None
 
