@@ -1,9 +1,9 @@
-"""Which step answers for a run's result, or for its lack of one."""
+"""Finds the step that answers for a run's result, and raises or reports failed items."""
 
 from __future__ import annotations
 
 import reprlib
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from flexiq_mp._display.text import pluralize, print_notice, shortened
 from flexiq_mp._model.status import Failure, NodeState, RunStatus
@@ -62,3 +62,27 @@ def failed_at_or_above(status: RunStatus, step: str) -> str | None:
                 return name
             wanted.update(status.steps[name].after)
     return None
+
+
+def without_failures(failures: list[Failure], values: list[Any], *, is_list: bool) -> list[Any]:
+    """Leave failed items out. One that never ran, or a single result, cannot be skipped."""
+    for failure in failures:
+        if not (is_list and failure.attempts):
+            raise_failure(failure)
+    first = failures[0].exception
+    cause = f"{type(first).__name__}: {safe_text(first)}"
+    report_skipped(len(failures), "item", cause, "the run's failures() has each")
+    skipped = set(map(id, failures))
+    return [value for value in values if id(value) not in skipped]
+
+
+def mention_tolerated(status: RunStatus) -> bool:
+    """Say which nodes completed in spite of dead letters, and return whether any did."""
+    steps = [s for s in status.steps.values() if s.failed and s.state is NodeState.COMPLETED]
+    for step in steps:
+        unit = "children" if step.after else "items"
+        print_notice(
+            f"{step.failed:,} of the {step.fan_out_count:,} {unit} of {step.name!r} failed:"
+            " see the run's failures()"
+        )
+    return bool(steps)

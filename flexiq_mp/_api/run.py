@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from flexiq_mp._api.causes import failed_at_or_above, last_step, raise_failure, report_skipped
+from flexiq_mp._api.causes import last_step, mention_tolerated, raise_failure, without_failures
 from flexiq_mp._api.completed import CompletedReader
+from flexiq_mp._api.failures import FailureReader
 from flexiq_mp._api.totals import stored_total
 from flexiq_mp._coordinator.session import RunSession
 from flexiq_mp._display import output
 from flexiq_mp._display.progress import REFRESH_SECONDS, Bars, ProgressOption
 from flexiq_mp._display.text import print_notice
 from flexiq_mp._formats.base import ResultForm, Source
-from flexiq_mp._formats.registry import file_job_of, row_failure_maker
+from flexiq_mp._formats.registry import file_job_of
 from flexiq_mp._model.error_reports import ErrorReport
 from flexiq_mp._model.options import (
     OnError,
@@ -29,15 +29,14 @@ from flexiq_mp._model.options import (
     check_seconds,
     checked_path,
 )
-from flexiq_mp._model.payloads import DeadLetter
-from flexiq_mp._model.records import PLACES, NodeKind, NodeRecord, RunKind, RunRecord
+from flexiq_mp._model.records import NodeKind, NodeRecord, RunKind, RunRecord
 from flexiq_mp._model.status import Failure, NodeState, RunState, RunStatus, split_child_name
-from flexiq_mp._pickling.reading import safe_text
-from flexiq_mp._pickling.results import FailureMaker, finder, gather, gather_values
-from flexiq_mp._runs.manager import ENDS, RunManager, poll_pauses, stored_serializer
+from flexiq_mp._pickling.results import gather, gather_values
+from flexiq_mp._runs.manager import ENDS, RunManager, poll_pauses
+from flexiq_mp._runs.stored_code import stored_serializer
 from flexiq_mp._store import blocks, finished, queries, status_queries
 from flexiq_mp._world.capture import CallerSerializer
-from flexiq_mp.errors import FlexiqError, NotRunError, OptionError
+from flexiq_mp.errors import FlexiqError, OptionError
 from flexiq_mp.stored import public
 
 if TYPE_CHECKING:
@@ -152,10 +151,10 @@ class Run:
             return self._total(node, timeout)
         status = self.wait(timeout) if node is None else self._wait_for(node, timeout)
         if node is None and on_error == "raise" and status.state is not RunState.COMPLETED:
-            self._raise_cause(status, status.failed_step)
+            self._failures.raise_cause(status, status.failed_step)
         step, index = split_child_name(node or last_step(status))
         if status.node(node or step).state is not NodeState.COMPLETED and on_error == "raise":
-            self._raise_cause(status, step, index)
+            self._failures.raise_cause(status, step, index)
         if self._source and self._source.is_in_memory:
             self._manager.store_rest(self._key, self._source)
         outcomes = self._store.read(blocks.outcomes, self._node(step), index)
@@ -166,9 +165,11 @@ class Run:
             raise_failure(failures[0])
         form = self._form if index is None else None
         if failures and on_error == "skip":
-            kept = _without(failures, values, is_list=outcomes.has_children and index is None)
+            kept = without_failures(
+                failures, values, is_list=outcomes.has_children and index is None
+            )
             return form.result(values, failures, skips=True) if form else kept
-        if node is None and not failures and not _mention_tolerated(status):
+        if node is None and not failures and not mention_tolerated(status):
             self._discard_when_dropped()
         if form:
             return form.result(values, failures, skips=False)
@@ -209,8 +210,7 @@ class Run:
 
     def failures(self) -> list[Failure]:
         """Return the items that are out of attempts so far, by step and index."""
-        nodes = [node for node in self._record().nodes if node.progress.failed]
-        return [failure for node in nodes for _, failure in self._failures(node)]
+        return self._failures.all()
 
     def errors(self, limit: int | None = None) -> list[ErrorReport]:
         """Return all that went wrong, as text that needs none of the exceptions' classes.
@@ -220,19 +220,7 @@ class Run:
         Options:
             limit: The most failed items to give for each step.
         """
-        record, stopped_by = (
-            self._record(),
-            self._store.read(queries.load_final_error, self._key)[0],
-        )
-        reports = [ErrorReport.of_whole(self.id, None, stopped_by)] if stopped_by else []
-        for node in record.nodes:
-            if node.progress.failed:
-                with _able_to_import(record):
-                    failures = self._failures(node, limit=-1 if limit is None else limit)
-                reports += [ErrorReport.of_item(each, letter.error) for letter, each in failures]
-            elif error := node.progress.error:
-                reports.append(ErrorReport.of_whole(node.plan.name, node.plan.name, error))
-        return reports
+        return self._failures.reports(limit)
 
     def durations(self) -> dict[str, float]:
         """Return each step's seconds, from its first recorded batch to the end of its last."""
@@ -319,6 +307,10 @@ class Run:
             )
         return self._known_serializer
 
+    @property
+    def _failures(self) -> FailureReader:
+        return FailureReader(self._store, self._key, self._serializer, self._form)
+
     def _record(self) -> RunRecord:
         return self._store.read(queries.load_summary, self._key)
 
@@ -335,7 +327,7 @@ class Run:
         status = self.wait(timeout)
         summary = self._store.read(queries.load_final_error, self._key)[1]
         if not summary:
-            self._raise_cause(status, status.failed_step)
+            self._failures.raise_cause(status, status.failed_step)
         if not summary["rows_rejected"]:
             self._discard_when_dropped()
         return file_job.report(summary)
@@ -346,8 +338,8 @@ class Run:
         if (status := self.wait(timeout)).state is not RunState.COMPLETED:
             if self._session and self._session.fatal:
                 raise self._session.why_ended()
-            self._raise_cause(status, status.failed_step)
-        _mention_tolerated(status)
+            self._failures.raise_cause(status, status.failed_step)
+        mention_tolerated(status)
         return stored_total(self._store, self._key, self._serializer)
 
     def _completed(self, step: str) -> Iterator[tuple[Any, Any]]:
@@ -405,81 +397,9 @@ class Run:
         print_notice(f"run {self.id!r} waits for a worker, and none is there: start `{command}`")
         return True
 
-    def _failures(
-        self, node: NodeRecord, only: int | None = None, limit: int = -1
-    ) -> list[tuple[DeadLetter, Failure]]:
-        store, name = self._store, node.plan.name
-        span = (0, sys.maxsize) if only is None else (only, only + 1)
-        letters = store.read(blocks.dead_letters, node.key, *span, limit)
-        settings = self._record().settings if letters else {}
-        if (make := row_failure_maker(store, self._serializer, node.key, name, settings)) is None:
-            items = store.read(blocks.items_at, node.key, [(x.at, x.at + 1) for x in letters])
-            block_at = finder(items) if node.plan.kind.has_children else None
-            make = FailureMaker(self._serializer, name, block_at)
-        places = self._record().settings.get(PLACES, {}) if letters and not self._form else {}
-
-        def placed(letter: DeadLetter) -> Failure:
-            place = self._form.place_of(letter.at) if self._form else places.get(str(letter.at))
-            return dataclasses.replace(make(letter), place=place) if place else make(letter)
-
-        return [(letter, placed(letter)) for letter in letters]
-
-    def _raise_cause(
-        self, status: RunStatus, step: str | None, index: int | None = None
-    ) -> NoReturn:
-        error = self._store.read(queries.load_final_error, self._key)[0]
-        # A child may have failed while its step goes on, or although it has completed.
-        is_alone = index is not None and not status.state.is_final
-        is_alone |= step is not None and status.steps[step].state is NodeState.COMPLETED
-        culprit = step and (failed_at_or_above(status, step) or (step if is_alone else None))
-        if not error and culprit:
-            node = self._node(culprit)
-            for _, failure in self._failures(node, index, limit=1) or self._failures(node, limit=1):
-                raise_failure(failure)
-            error = node.progress.error
-        if error:
-            raise self._serializer.load_error(error)
-        what = f"step {step!r} is {status.steps[step].state}, and " if step else ""
-        raise NotRunError(f"there is no result: {what}run {self.id!r} is {status.state}")
-
-
-def _without(failures: list[Failure], values: list[Any], *, is_list: bool) -> list[Any]:
-    """Leave failed items out. One that never ran, or a single result, cannot be skipped."""
-    for failure in failures:
-        if not (is_list and failure.attempts):
-            raise_failure(failure)
-    first = failures[0].exception
-    cause = f"{type(first).__name__}: {safe_text(first)}"
-    report_skipped(len(failures), "item", cause, "the run's failures() has each")
-    skipped = set(map(id, failures))
-    return [value for value in values if id(value) not in skipped]
-
-
-def _mention_tolerated(status: RunStatus) -> bool:
-    """Say which nodes completed in spite of dead letters, and return whether any did."""
-    steps = [s for s in status.steps.values() if s.failed and s.state is NodeState.COMPLETED]
-    for step in steps:
-        unit = "children" if step.after else "items"
-        print_notice(
-            f"{step.failed:,} of the {step.fan_out_count:,} {unit} of {step.name!r} failed:"
-            " see the run's failures()"
-        )
-    return bool(steps)
-
 
 def _checked_timeout(timeout: float | None) -> float | None:
     return None if timeout is None else check_seconds("timeout", timeout, zero=True)
-
-
-@contextlib.contextmanager
-def _able_to_import(record: RunRecord) -> Iterator[None]:
-    """Add the run's `sys.path` to ours, as its items may need its modules."""
-    added = [entry for entry in record.settings["path"] if entry not in sys.path]
-    sys.path += added
-    try:
-        yield
-    finally:
-        sys.path[:] = [entry for entry in sys.path if entry not in added]
 
 
 def _show(bars: Bars, status: RunStatus) -> None:

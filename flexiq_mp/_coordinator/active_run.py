@@ -18,8 +18,9 @@ from flexiq_mp._pool.protocol import Batch, PoolRun
 from flexiq_mp._scheduling import sizing
 from flexiq_mp._scheduling.dispatcher import Assignment
 from flexiq_mp._scheduling.folding import TASK_BYTES
+from flexiq_mp._scheduling.nodes import Folder, Node
 from flexiq_mp._scheduling.throttle import Request
-from flexiq_mp._scheduling.tracker import Folder, Node, ReadyRange, Tracker
+from flexiq_mp._scheduling.tracker import ReadyRange, Tracker
 from flexiq_mp._store import blocks, file_notes, queries, totals
 from flexiq_mp._store.transaction import Transaction
 from flexiq_mp.errors import StoreError

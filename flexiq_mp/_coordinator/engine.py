@@ -14,23 +14,23 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from flexiq_mp._coordinator import commands
+from flexiq_mp._coordinator import commands, outcomes
 from flexiq_mp._coordinator.active_run import ActiveRun
 from flexiq_mp._coordinator.commands import ResultEvent
+from flexiq_mp._coordinator.commit import Commit
 from flexiq_mp._coordinator.session import RunSession
 from flexiq_mp._model.memory import MemoryReading
 from flexiq_mp._model.payloads import ErrorRecord
 from flexiq_mp._model.ranges import Span
-from flexiq_mp._model.records import BatchTiming, Change, Reuse
+from flexiq_mp._model.records import BatchTiming, Reuse
 from flexiq_mp._model.status import RunState
 from flexiq_mp._pool.protocol import Batch, BatchResult, Pool
 from flexiq_mp._scheduling.dispatcher import Assignment, Dispatcher
+from flexiq_mp._scheduling.nodes import Folder, Node
 from flexiq_mp._scheduling.sizing import round_seconds
 from flexiq_mp._scheduling.throttle import Request
-from flexiq_mp._scheduling.tracker import Folder, Node, ReadyRange
-from flexiq_mp._store import changes
+from flexiq_mp._scheduling.tracker import ReadyRange
 from flexiq_mp._store.database import Store, StoreBusyError
-from flexiq_mp._store.transaction import Transaction
 from flexiq_mp.errors import StoreError
 
 _STOP_PATIENCE_SECONDS = 0.4
@@ -39,30 +39,6 @@ _MIN_SLOTS_TO_PAUSE, _MAX_PAUSE_SECONDS = 8, 0.01
 
 # Does the first on another thread, and then the second on the coordinator's.
 InBackground = Callable[[Callable[[], object], Callable[[], object]], object]
-
-
-class _Commit:
-    """The changes of some runs of one store, and what may follow once they are written."""
-
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self.changes: dict[ActiveRun, list[Change]] = {}
-        self.events: dict[ActiveRun, list[ResultEvent]] = {}
-        self.ready: dict[ActiveRun, list[ReadyRange]] = {}
-        self.error: Exception | None = None
-        self.seconds = 0.0
-
-    def write(self, give_up: Callable[[], bool]) -> None:
-        began = time.perf_counter()
-        try:
-            self.store.write_unless(give_up, self._apply)
-        except Exception as error:
-            self.error = error
-        self.seconds = time.perf_counter() - began
-
-    def _apply(self, tx: Transaction) -> None:
-        for run, made in self.changes.items():
-            changes.apply(tx, run.key, made)
 
 
 class Engine:
@@ -170,7 +146,7 @@ class Engine:
         run, node = assignment.request.owner
         completed = sum(block.stop - block.start for block in outcome.results)
         ran = completed + len(outcome.faults)
-        self._measure(assignment, batch, outcome, ran)
+        outcomes.measure(assignment, batch, outcome, ran)
         if outcome.needs:
             assignment.request.demand.asked.update([outcome.needs])
         if outcome.out_of_memory_at is not None and self._read_memory:
@@ -178,10 +154,12 @@ class Engine:
             self._dispatcher.memory.note_kill(assignment.claim, killed)
         if fatal := outcome.fatal:
             run.tracker.fail_node(node.node if isinstance(node, Folder) else node, fatal)
-        if ran and isinstance(node, Folder):
-            fatal = self._record_fold(run, node, self._timing(assignment, batch, outcome), outcome)
-        elif ran:
-            self._record(run, node, assignment, batch, outcome)
+        if ran:
+            timing, now = self._timing(assignment, batch, outcome), self._wall_clock()
+            if isinstance(node, Folder):
+                fatal = outcomes.record_fold(run, node, outcome, timing, now)
+            else:
+                outcomes.record(run, node, outcome, timing, now, self._dispatcher.round_trip)
         if outcome.halved_at is not None:
             assignment.request.cut_groups_at(outcome.halved_at)
         for fault in outcome.faults:  # It is tried again alone, whenever its neighbours are.
@@ -265,53 +243,11 @@ class Engine:
             spans = self._dispatcher.withdraw(request, 0, sys.maxsize)
             run.parked += [ReadyRange(node, span) for span in spans]
 
-    def _measure(
-        self, assignment: Assignment, batch: Batch, outcome: BatchResult, ran: int
-    ) -> None:
-        sizer = assignment.request.sizer
-        if not outcome.final:
-            if not assignment.overran and batch.stop - batch.start > 1:
-                sizer.forget()
-            assignment.overran = True
-        elif ran and (ran == batch.stop - batch.start or not assignment.overran):
-            payloads = {id(block.payload): block.payload for block in outcome.results}
-            sizer.observe(ran, outcome.seconds, sum(each.size for each in payloads.values()))
-
     def _timing(self, assignment: Assignment, batch: Batch, outcome: BatchResult) -> BatchTiming:
         """Return the time that a batch has taken since its last outcome."""
         seconds = max(0.0, outcome.seconds - self._seconds_recorded.get(batch, 0.0))
         self._seconds_recorded[batch] = outcome.seconds
         return BatchTiming(assignment.slot, self._wall_clock() - seconds, seconds)
-
-    def _record_fold(
-        self, run: ActiveRun, folder: Folder, timing: BatchTiming, outcome: BatchResult
-    ) -> ErrorRecord | None:
-        """Record a fold task's outcome. Return its error if it is out of attempts."""
-        for block in outcome.results:
-            run.tracker.add_total(folder, block, timing)
-        for fault in map(folder.with_place, outcome.faults):
-            if run.tracker.add_fold_fault(folder, fault, timing, self._wall_clock()):
-                return fault.error
-        return None
-
-    def _record(
-        self, run: ActiveRun, node: Node, assignment: Assignment, batch: Batch, outcome: BatchResult
-    ) -> None:
-        now, tracker = self._wall_clock(), run.tracker
-        timing = self._timing(assignment, batch, outcome)
-        if outcome.is_indexed:
-            tracker.note_indexed(node)
-        if outcome.parts is not None:
-            tracker.add_parts(node, outcome.parts)
-        if outcome.results:
-            tracker.add_results(node, outcome.results, timing)
-        letters = [tracker.add_fault(node, fault, timing, now) for fault in outcome.faults]
-        if run.session.config.wants_results:
-            sizer = assignment.request.sizer
-            size = sizer.full_size(self._dispatcher.round_trip)
-            run.events.append(
-                ResultEvent(outcome.results, [*filter(None, letters)], size, sizer.bytes_per_item)
-            )
 
     def _finish(self, run: ActiveRun, assignment: Assignment) -> None:
         del run.batches[assignment]
@@ -367,15 +303,15 @@ class Engine:
             run.tracker.set_running(node, running.get(node, []))
         run.busy_nodes = set(running)
 
-    def _commit(self, dirty: dict[ActiveRun, None]) -> dict[Store, _Commit]:
+    def _commit(self, dirty: dict[ActiveRun, None]) -> dict[Store, Commit]:
         """Write the runs' changes. Gives the commits that are left for another thread."""
-        commits: dict[Store, _Commit] = {}
+        commits: dict[Store, Commit] = {}
         for run in dirty:
             if run.store not in self._committing:
                 self._note_running(run)
                 if (made := run.tracker.take_changes()) and not run.has_store_failed:
                     if run.store not in commits:
-                        commits[run.store] = _Commit(run.store)
+                        commits[run.store] = Commit(run.store)
                     commits[run.store].changes[run] = made
         late = {}
         for store, commit in commits.items():
@@ -396,7 +332,7 @@ class Engine:
                 self._dirty[run] = None
         return late
 
-    def _after_commit(self, commit: _Commit) -> None:
+    def _after_commit(self, commit: Commit) -> None:
         if commit.error:
             for run in commit.changes:
                 self._store_failed(run, commit.error)
@@ -407,7 +343,7 @@ class Engine:
         else:
             self._slow.discard(commit.store)
 
-    def _after_late_commit(self, commit: _Commit) -> None:
+    def _after_late_commit(self, commit: Commit) -> None:
         self._committing.discard(commit.store)
         self._after_commit(commit)
         for run in [each for each in self.runs.values() if each.store is commit.store]:

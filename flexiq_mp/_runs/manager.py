@@ -13,13 +13,13 @@ from typing import Any
 
 from flexiq_mp._coordinator import commands
 from flexiq_mp._coordinator.session import RunConfig, RunSession
-from flexiq_mp._display.output import RunOutput, announce_streams
+from flexiq_mp._display.output import RunOutput
 from flexiq_mp._display.text import print_notice
 from flexiq_mp._formats.base import Source
 from flexiq_mp._formats.files.contracts import Scan, Scanned, scan_here
 from flexiq_mp._formats.registry import file_job_of
 from flexiq_mp._model.payloads import ErrorRecord
-from flexiq_mp._model.records import CODE, Fingerprint, ItemChunk, Reuse, RunKind, RunRecord
+from flexiq_mp._model.records import CODE, Fingerprint, ItemChunk, RunKind, RunRecord
 from flexiq_mp._model.status import RunState
 from flexiq_mp._platform.sync import SimpleQueue
 from flexiq_mp._runs.file_jobs import check_resumable, run_stored_job
@@ -31,8 +31,9 @@ from flexiq_mp._runs.runtime import (
     wait_for_files,
 )
 from flexiq_mp._runs.spec import ExecutionMode, Initializer, RunBuilder, current_environment
+from flexiq_mp._runs.stored_code import check_stored_step
 from flexiq_mp._scheduling.tracker import Tracker
-from flexiq_mp._store import changes, kept, queries, runs
+from flexiq_mp._store import changes, queries, runs
 from flexiq_mp._store.claims import Claim, DiscardedRuns
 from flexiq_mp._store.database import Store
 from flexiq_mp._store.transaction import Transaction
@@ -40,7 +41,6 @@ from flexiq_mp._world.capture import CallerSerializer
 from flexiq_mp.errors import ExecutorClosedError, NotRunError, RequestRejectedError, StoreError
 
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.002, 0.05
-_PRUNED_AT_ONCE = 256  # runs, in one transaction
 ENDS = RunState.COMPLETED, RunState.FAILED, RunState.CANCELLED
 
 _mentioned: set[str] = set()
@@ -147,7 +147,7 @@ class RunManager:
             self.open(builder, source, on_change, None) as session,
         ):
             key = session.claim.run
-            config = self._shared(builder.config(check_step=_check_step))
+            config = self._shared(builder.config(check_step=check_stored_step))
             if has_files:
                 self._submit_files(session, config, request)
             elif source and not buffer:
@@ -220,7 +220,11 @@ class RunManager:
                 retry_checks.reopen(session.claim, record, accept=accept_edits)
             environment = current_environment(record.settings, is_own_call=False)
             config = RunConfig(
-                environment, not ended, live_functions=live, ended=ended, check_step=_check_step
+                environment,
+                not ended,
+                live_functions=live,
+                ended=ended,
+                check_step=check_stored_step,
             )
             if has_files:
                 options, partition_key = record.nodes[0].plan.options, record.partition_key
@@ -302,23 +306,9 @@ class RunManager:
 
         The other runs lose the kept results that were last used before then.
         """
-        listing, deleted = self.store.read(queries.listing), list[str]()
-        for at in range(0, len(listing), _PRUNED_AT_ONCE):
-            ids = {key: run_id for key, run_id, _ in listing[at : at + _PRUNED_AT_ONCE]}
-            # Asked first, so as never to hold up a waiting run; and again once it is ours.
-            old = self.store.read(_ended_before, ids, before)
-            with contextlib.ExitStack() as claims:
-                ours = [key for key in old if claims.enter_context(self._try_claim(key))]
-                if ours:
-                    deleted += map(ids.__getitem__, self.store.write(_delete_ended, ours, before))
-            for key in self.store.read(_with_kept_results, ids.keys() - old):
-                with self._try_claim(key) as claim:
-                    if claim:
-                        claim.write(kept.drop_unused, before)
-        if deleted:
-            self.store.write(runs.sweep_folders)
-        self.store.vacuum()
-        return deleted
+        from flexiq_mp._runs import pruning
+
+        return pruning.prune(self.store, before, self._try_claim)
 
     def discard(self, key: int) -> None:
         """Have a temporary run deleted once it has ended. This is safe in a finalizer."""
@@ -468,31 +458,6 @@ def _abandoning(builder: RunBuilder) -> Iterator[None]:
         raise
 
 
-def stored_serializer(
-    store: Store, key: int, run_id: str | None, names: Mapping[str, Any] | None
-) -> CallerSerializer:
-    """A serializer that reads a stored run. `names` are its definitions that are live here."""
-    serializer = CallerSerializer(
-        lambda name: store.read(queries.code, key, "definition", name).get(name)
-    )
-    serializer.streams.run_id, serializer.streams.announce = run_id, announce_streams
-    for name, obj in (names or {}).items():
-        serializer.registry.register(name, obj)
-    return serializer
-
-
-def _check_step(session: RunSession, node: int) -> Reuse:
-    from flexiq_mp._runs.step_checks import check_step
-
-    claim = session.claim
-    if session.config.ended:  # `flexiq-mp worker` loads none of the user's code itself.
-        return check_step(claim, None, node)
-    known = getattr(session, "serializer", None)
-    return check_step(
-        claim, known or stored_serializer(claim.store, claim.run, None, session.names), node
-    )
-
-
 def poll_pauses() -> Iterator[float]:
     """Growing pauses, for waiting on another process."""
     pause = _FIRST_POLL_SECONDS
@@ -507,29 +472,3 @@ def _no_room(request: commands.PlaceInLine | None) -> RequestRejectedError:
     return RequestRejectedError(
         f"no parent of queue {queue!r} has room for {tasks:,} tasks right now"
     )
-
-
-def _ended_before(tx: Transaction, keys: Iterable[int], moment: float) -> list[int]:
-    """Return those of the runs that are still stored, and ended before that moment."""
-    from flexiq_mp._store import overview
-
-    found, waiting = [], set(queries.to_serve(tx))
-    for key in keys:
-        row = tx.row("SELECT created_at, finished_at FROM runs WHERE key = ?", key)
-        if row and key not in waiting:
-            created_at, ended_at = row
-            if ended_at is None:  # Its owner was killed, so its last batch counts.
-                ended_at = max([created_at, *(each.end for each in overview.stretches(tx, key))])
-            if ended_at < moment:
-                found.append(key)
-    return found
-
-
-def _delete_ended(tx: Transaction, keys: Iterable[int], moment: float) -> list[int]:
-    for key in (ended := _ended_before(tx, keys, moment)):
-        runs.delete(tx, key)
-    return ended
-
-
-def _with_kept_results(tx: Transaction, keys: Iterable[int]) -> list[int]:
-    return [key for key in keys if kept.has_any(tx, key) and not queries.to_serve(tx, key)]

@@ -6,22 +6,17 @@ import json
 import pickle
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
-from typing import IO, Any
+from collections.abc import Sequence
+from typing import IO
 
 from flexiq_mp._display.text import pluralize, print_notice
-from flexiq_mp._fingerprint.digests import describe_changes, differing
 from flexiq_mp._formats.base import Source
 from flexiq_mp._model.fold_tree import FOLD
-from flexiq_mp._model.payloads import Block, Payload
+from flexiq_mp._model.payloads import Payload
 from flexiq_mp._model.records import (
-    ARGUMENTS,
-    CODE,
     INPUT,
     INPUT_FILE,
     INPUT_FORM,
-    OUTPUT_FORM,
-    STEP_ARGUMENTS,
     WORLD,
     Fingerprint,
     ItemChunk,
@@ -32,17 +27,14 @@ from flexiq_mp._model.records import (
     RunSpec,
     StoredSpan,
 )
-from flexiq_mp._pickling.layout import have_same_bytes
-from flexiq_mp._pickling.packed import contents_of
 from flexiq_mp._pickling.serializer import Serializer
-from flexiq_mp._runs import closures, step_checks
+from flexiq_mp._runs import closures, differences, step_checks
 from flexiq_mp._runs.file_checks import FileCheck
 from flexiq_mp._runs.matching import KeyReader, Matcher, Tally
 from flexiq_mp._runs.whole_totals import WholeTotals
 from flexiq_mp._store import blocks, changes, kept, queries, runs, totals
 from flexiq_mp._store.claims import Claim
 from flexiq_mp._store.transaction import Transaction
-from flexiq_mp._world.capture import OPTIONAL
 from flexiq_mp.errors import RunMismatchError
 
 _MAX_POSTPONED_IN_MEMORY = 16 << 20
@@ -66,6 +58,7 @@ class Resumer:
         self._stored = self._store.read(queries.load_summary, self._run)
         self._name = f"run {self._stored.id!r}"
         self._old_fingerprint = self._store.read(queries.fingerprint, self._run)
+        self._is_legacy = WORLD not in self._old_fingerprint
         self._input_fingerprint = {
             name: parts for name, parts in self._old_fingerprint.items() if name.startswith(INPUT)
         }
@@ -94,7 +87,7 @@ class Resumer:
         if self._new:
             old = {k: v for k, v in self._old_fingerprint.items() if not k.startswith(INPUT)}
             self._compare(old, self._new.fingerprint)
-            if _seed(old) != _seed(self._new.fingerprint):
+            if differences.seed_of(old) != differences.seed_of(self._new.fingerprint):
                 self._on_change = "restart"  # Every result depends on it.
         self._check_shared_files()
         if source:
@@ -147,29 +140,14 @@ class Resumer:
         self._has_changed = True
 
     def _compare(self, old: Fingerprint, new: Fingerprint) -> None:
-        of_code, of_input = list[str](), list[str]()
-        for section in {**old, **new}:
-            before, now = old.get(section, {}), new.get(section, {})
-            if section == WORLD:
-                before, now = _without_optional(before, now), _without_optional(now, before)
-            kind, colon, step = section.partition(":")
-            is_step = bool(step) and kind + colon in (CODE, ARGUMENTS)
-            if is_step and not (before and now):
-                of_code.append(f"step {step!r} {'is new' if now else 'is gone'}")
-            elif before != now:
-                where = f"in step {step!r}, " if is_step else ""
-                for change in self._changes(before, now):
-                    (of_input if _is_input(section, change) else of_code).append(where + change)
+        of_code, of_input = differences.in_fingerprints(old, new, is_legacy=self._is_legacy)
         if found := list(dict.fromkeys(of_code + of_input)):
             self._changed("; ".join(found[:8]), is_input=not of_code)
 
-    def _changes(self, before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-        return describe_changes(before, now, is_legacy=WORLD not in self._old_fingerprint)
-
     def _compare_input(self, chunk: ItemChunk) -> Fingerprint:
         """Compare the code and the options that came with some items. Return what to store."""
-        new, is_legacy = chunk.fingerprint, WORLD not in self._old_fingerprint
-        unnamed = {} if is_legacy else closures.sections_of(new, self._serializer.user_code)
+        new = chunk.fingerprint
+        unnamed = {} if self._is_legacy else closures.sections_of(new, self._serializer.user_code)
         old = {k: v for k, v in self._old_fingerprint.items() if k in new and k not in unnamed}
         if not (old.get(INPUT_FILE) and new[INPUT_FILE]):  # Only some calls digest their files.
             old.pop(INPUT_FILE, None)
@@ -184,8 +162,11 @@ class Resumer:
 
     def _check_shared_files(self) -> None:
         unchecked = self._store.read(kept.to_check, self._run)
-        is_workflow_call = self._new and self._new.kind is RunKind.WORKFLOW
-        outdated = self._outdated_steps(self._new) if self._new and is_workflow_call else ()
+        outdated = set[str]()
+        if self._new and self._new.kind is RunKind.WORKFLOW:
+            outdated = differences.outdated_steps(
+                self._stored.nodes, self._old_fingerprint, self._new
+            )
         for node in self._stored.nodes if not self._starts_afresh else ():
             if node.plan.kind.has_children and node.plan.name in outdated:
                 continue  # Its old arguments may have named the files.
@@ -291,7 +272,7 @@ class Resumer:
             assert old
             chunk = source.take(old.stop - at)
             self._absorb(chunk)
-            is_same = len(chunk.blocks) == 1 and _is_same_pickle(old, chunk.blocks[0])
+            is_same = len(chunk.blocks) == 1 and differences.is_same_pickle(old, chunk.blocks[0])
             if not is_same:  # Otherwise the new bytes show that the old ones are intact.
                 old = self._store.read(blocks.item_block, node.key, at) or old
             if source.position < old.stop:
@@ -301,7 +282,9 @@ class Resumer:
             elif old.payload.lost:  # Nothing shows that these items gave the stored results.
                 pickle.dump((chunk._replace(fingerprint={}), False), replacements)
                 continue
-            elif not is_same and (changed := _changed_items(self._serializer, old, chunk.blocks)):
+            elif not is_same and (
+                changed := differences.changed_items(self._serializer, old, chunk.blocks)
+            ):
                 self._changed(f"{source.place_of(changed[0])} changed", is_input=True)
             else:
                 if chunk.lines and is_same:
@@ -352,7 +335,8 @@ class Resumer:
 
     def _reconcile_steps(self, new: RunSpec) -> None:
         stale = {node.plan.name: self._stale(node) for node in self._stored.nodes}
-        outdated, unusable = self._outdated_steps(new), self._unusable_steps(new)
+        outdated = differences.outdated_steps(self._stored.nodes, self._old_fingerprint, new)
+        unusable = differences.unusable_steps(self._stored.nodes, new)
         forms = {name: step_checks.form_of(self._old_fingerprint, name) for name in outdated}
 
         def update(tx: Transaction, run: int) -> None:
@@ -371,67 +355,3 @@ class Resumer:
             nodes = self._store.read(queries.load_summary, self._run).nodes
             self._tally.reused = sum(node.progress.completed for node in nodes)
             self._report()
-
-    def _outdated_steps(self, new: RunSpec) -> set[str]:
-        """Return the stored steps whose arguments, seed or place have changed."""
-        return {
-            name
-            for name in self._files
-            if self._changes(
-                self._old_fingerprint[ARGUMENTS + name], new.fingerprint.get(ARGUMENTS + name, {})
-            )
-        }
-
-    def _unusable_steps(self, new: RunSpec) -> set[str]:
-        """Return the stored steps whose results are of no use, whatever their arguments."""
-        stored = {node.plan.name: node for node in self._stored.nodes}
-        unusable = set()
-        for plan in new.nodes:
-            if plan.name in stored and stored[plan.name].plan.kind is not plan.kind:
-                unusable.add(plan.name)
-            # A producer cuts its result for the fan-outs, and the caps, that it ran with.
-            if plan.source and (producer := stored.get(plan.source)):
-                is_same = plan.name in stored and stored[plan.name].plan == plan
-                is_cut = producer.plan.kind.has_children or isinstance(producer.progress.parts, int)
-                if not (is_same or is_cut):
-                    unusable.add(producer.plan.name)
-        return unusable
-
-
-def _without_optional(parts: Mapping[str, str], other: Mapping[str, str]) -> dict[str, str]:
-    """Leave out the optional parts of a world that the other one does not have."""
-    return {
-        name.removeprefix(OPTIONAL): digest
-        for name, digest in parts.items()
-        if name in other or name[0] != OPTIONAL
-    }
-
-
-def _is_input(section: str, change: str) -> bool:
-    """Tell whether a change in a section of the fingerprint is one of input, and not of code."""
-    if section == INPUT_FORM:
-        return not change.startswith(OUTPUT_FORM)
-    return section == INPUT_FILE or (
-        section.startswith(ARGUMENTS) and change.startswith(STEP_ARGUMENTS)
-    )
-
-
-def _seed(fingerprint: Fingerprint) -> str | None:
-    """A map's seed. Each step of a workflow has its own."""
-    return fingerprint.get(ARGUMENTS, {}).get("seed")
-
-
-def _is_same_pickle(old: Block, new: Block) -> bool:
-    return old[:3] == new[:3] and have_same_bytes(old.payload, new.payload)
-
-
-def _changed_items(serializer: Serializer, old: Block, new: Sequence[Block]) -> list[int]:
-    before, was_broken = serializer.unpack(old._replace(stop=new[-1].stop))
-    now: list[Any] = []
-    is_broken: dict[int, BaseException] = {}
-    for block in new:
-        values, broken = serializer.unpack(block)
-        now += contents_of(values)
-        is_broken |= broken
-    unequal = {old.start + position for position in differing(contents_of(before), now)}
-    return sorted(unequal | (was_broken.keys() ^ is_broken.keys()))

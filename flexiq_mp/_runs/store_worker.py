@@ -12,7 +12,8 @@ from typing import NamedTuple
 from flexiq_mp._coordinator.session import RunSession
 from flexiq_mp._model.status import RunState
 from flexiq_mp._platform.sync import SimpleQueue
-from flexiq_mp._runs.manager import RunManager, stored_serializer
+from flexiq_mp._runs.manager import RunManager
+from flexiq_mp._runs.stored_code import stored_serializer
 from flexiq_mp._store import queries, status_queries
 from flexiq_mp._store.claims import Claim
 from flexiq_mp._store.database import Store
