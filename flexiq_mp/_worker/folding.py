@@ -69,7 +69,7 @@ class FoldTask:
         serializer: Serializer,
         blocks: Iterable[Block],
         on_step: Callable[[], object] | None,
-        on_values: Callable[[Sequence[Any]], object] | None,
+        on_values: Callable[[Sequence[Any]], object] | None = None,
     ) -> None:
         self._fold = fold
         self._serializer = serializer
