@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from support import start_python
+from support import MAX_SCRIPT_SECONDS, start_python
 
 from flexiq_mp.cli.app import execute
 
@@ -27,7 +27,7 @@ class Command:
         return process
 
     def finish(self, process, code=0, input=None):
-        out, err = process.communicate(input, timeout=50)
+        out, err = process.communicate(input, timeout=MAX_SCRIPT_SECONDS)
         assert process.returncode == code, f"exit code {process.returncode}\n{out}\n{err}"
         assert f"flexiq_mp{os.sep}cli" not in (err or ""), f"a traceback of ours\n{err}"
         return out, err

@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import run_script
+from support import MAX_SCRIPT_SECONDS, run_script
 
 import flexiq_mp as fq
 
@@ -17,7 +17,7 @@ SCRIPT = """
 
 def resume(*options):
     command = [sys.executable, "-m", "flexiq_mp", "resume", "job", *options]
-    return subprocess.run(command, capture_output=True, text=True, timeout=50)
+    return subprocess.run(command, capture_output=True, text=True, timeout=MAX_SCRIPT_SECONDS)
 
 
 def test_a_run_does_not_go_on_silently_with_an_edited_module():

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 from jupyter_client.manager import KernelManager
-from support import TESTS, notes, wait_for_file, wait_until
+from support import MAX_WAIT_SECONDS, TESTS, notes, wait_for_file, wait_until
 
 PRELUDE = "import logging, os, sys, time, warnings; import flexiq_mp as fq; from support import *"
 
@@ -37,7 +37,7 @@ class Kernel:
         return cell
 
     def listen(self):
-        message = self.client.get_iopub_msg(timeout=30)
+        message = self.client.get_iopub_msg(timeout=MAX_WAIT_SECONDS)
         self._messages[message["parent_header"].get("msg_id")].append(message)
 
     def run(self, code):

@@ -236,7 +236,7 @@ def run_job(cgroup, sizes, memory="None"):
     return *json.loads(out), err
 
 
-@linux_only("cgroups")
+@linux_only("only Linux has cgroups")
 def test_mixed_items_survive_the_kernels_kills_with_no_option(cgroup):
     attempts, failures, err = run_job(cgroup, MIXED)
     assert attempts == [1] * len(MIXED) and not failures
@@ -245,13 +245,13 @@ def test_mixed_items_survive_the_kernels_kills_with_no_option(cgroup):
     assert err.count("memory holds workers back") == 1
 
 
-@linux_only("cgroups")
+@linux_only("only Linux has cgroups")
 def test_declared_items_are_not_killed(cgroup):
     attempts, failures, _ = run_job(cgroup, MIXED[2:], "lambda size: size << 20")
     assert set(attempts) == {1} and not failures and len(notes("starts")) == len(attempts)
 
 
-@linux_only("cgroups")
+@linux_only("only Linux has cgroups")
 def test_an_item_that_never_fits_fails_after_three_kills_alone(cgroup):
     attempts, (failure,), _ = run_job(cgroup, [1, 400, 1, 1])
     assert attempts == [1, 3, 1, 1] and "lack of memory" in failure

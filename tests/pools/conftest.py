@@ -3,7 +3,7 @@ import logging
 
 import distributed
 import pytest
-from support import FOR_WORKERS, start_python, wait_until
+from support import FOR_WORKERS, MAX_WAIT_SECONDS, start_python, wait_until
 
 import flexiq_mp as fq
 from flexiq_mp.dask import DaskPool
@@ -140,5 +140,5 @@ def remote(tmp_path_factory):
     """The client of one such worker with two threads, which tests must leave alive."""
     with _farm(tmp_path_factory.mktemp("farm")) as farm:
         farm.add(threads=2)
-        farm.client.wait_for_workers(1, timeout=30)
+        farm.client.wait_for_workers(1, timeout=MAX_WAIT_SECONDS)
         yield farm.client

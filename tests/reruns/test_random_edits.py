@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from reruns import jobs
-from support import start_script
+from support import MAX_SCRIPT_SECONDS, start_script
 
 from flexiq_mp._pickling import block_writer
 
@@ -119,7 +119,7 @@ def test_a_rerun_is_right_after_a_kill_in_an_update(form, capsys):
                 with start_script(
                     f"from reruns import jobs; jobs.run_until_killed({form!r}, {writes})"
                 ) as job:
-                    assert "Traceback" not in job.communicate(timeout=50)[1]
+                    assert "Traceback" not in job.communicate(timeout=MAX_SCRIPT_SECONDS)[1]
         capsys.readouterr()
         assert getattr(jobs, form)() == expected
         ran = Counter(

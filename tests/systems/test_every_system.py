@@ -9,7 +9,7 @@ from _thread import interrupt_main
 from pathlib import Path
 
 import pytest
-from support import note, notes, run_script, start_python, wait_for_file
+from support import not_under_wine, note, notes, run_script, start_python, wait_for_file
 
 import flexiq_mp as fq
 
@@ -73,6 +73,7 @@ def test_a_kernel_is_interrupted_and_carries_on(monkeypatch, tmp_path):
         client.wait_for_ready(120)
         define = """
 import flexiq_mp as fq
+from support import not_under_wine
 from support import note, wait_for_file
 
 def square(x):
@@ -131,6 +132,7 @@ def test_a_folder_can_be_deleted_after_a_call_in_it(tmp_path):
     assert fq.map(lambda _: os.getcwd(), [0]) == [str(tmp_path)]
 
 
+@not_under_wine("Wine has no limit on the length of a command")
 def test_a_long_import_path_reaches_workers(monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, *(f"é{n:0200}" for n in range(200))])
     with fq.Executor(workers=1) as executor:
@@ -141,6 +143,7 @@ def test_a_task_reads_nothing_from_standard_input():
     assert fq.map(lambda _: sys.stdin.read(), [0]) == [""]
 
 
+@not_under_wine("Wine has no limit on the length of a path")
 def test_a_store_and_an_output_may_have_long_paths(tmp_path):
     folder = tmp_path / ("x" * max(1, 235 - len(str(tmp_path))))
     folder.mkdir()
@@ -152,6 +155,7 @@ def test_a_store_and_an_output_may_have_long_paths(tmp_path):
     assert (folder / "out.csv").read_bytes() == b"a\n1\n"
 
 
+@not_under_wine("under Wine even the time of creation moves with an edit")
 def test_an_edit_that_keeps_a_files_size_and_time_is_a_change():
     from flexiq_mp._platform import change_time_ns
 

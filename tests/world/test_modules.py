@@ -4,12 +4,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+from support import MAX_SCRIPT_SECONDS
+
 import flexiq_mp as fq
 
 
 def command(*words, **options):
     line = [sys.executable, "-m", "flexiq_mp", *words]
-    return subprocess.run(line, capture_output=True, text=True, timeout=50, **options)
+    return subprocess.run(
+        line, capture_output=True, text=True, timeout=MAX_SCRIPT_SECONDS, **options
+    )
 
 
 def test_variables_wherever_they_lie(project):
