@@ -163,6 +163,9 @@ def test_a_path_may_go_up_from_a_link():
     write("data/in.csv", table(1_000))
     fq.map_rows(list, "link/../in.csv", "data/out.parquet", batch_size=300, workers=0)
     assert list(fq.rows("link/../out.parquet")) == table(1_000)
+    with fq.Executor(workers=0) as executor:
+        executor.submit_rows(dict, "link/../in.csv", "link/../copy.csv").result()
+    assert list(fq.rows("data/copy.csv")) == table(1_000)
 
 
 def test_reading_options():

@@ -7,13 +7,12 @@ import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from flexiq_mp._formats.files.compression import damage_errors, open_compressed
 from flexiq_mp._formats.files.contracts import check_unchanged, stamp_of
 from flexiq_mp._formats.files.ranges import PlainFile
-from flexiq_mp._formats.files.suffixes import compression_of
+from flexiq_mp._formats.files.suffixes import absolute_path, compression_of
 from flexiq_mp._platform import bytes_in_pipe, is_readable
 from flexiq_mp.errors import RowsError
 
@@ -52,8 +51,7 @@ class InputFile:
         self._text = io.TextIOWrapper(plain, encoding, errors, newline="")
         self._codec = codecs.lookup(encoding).name
         is_plain = self._is_file and path != "-" and not self._compression
-        # `abspath` would drop a `..` after a link, and so name another file.
-        self._path = str(Path(path).absolute()) if is_plain else None
+        self._path = absolute_path(path) if is_plain else None
         # The bytes that were given as text, while `plain_rest` may yet be asked for the others.
         self._given = 0 if is_plain and self._codec.startswith(_PLAIN_CODECS) else None
 

@@ -1,6 +1,7 @@
 """Tells a file's format and compression from its name."""
 
 import os
+from pathlib import Path
 
 COMPRESSIONS = (".gz", ".bz2", ".xz")
 # Any other suffix, such as .txt or .dat, promises nothing that CSV would break.
@@ -37,3 +38,8 @@ def other_format_of(path: str) -> str | None:
     """Return the suffix if it names a format that is not CSV, and else None."""
     suffix = split_name(path)[1]
     return suffix if suffix.lower() in (*OTHER_FORMATS, *COMPRESSIONS) else None
+
+
+def absolute_path(path: str) -> str:
+    """Do as `os.path.abspath`, which would drop a `..` after a link, and so name another file."""
+    return str(Path(path).absolute())

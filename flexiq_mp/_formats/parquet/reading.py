@@ -12,7 +12,6 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -20,7 +19,7 @@ import pyarrow.parquet as pq
 
 from flexiq_mp._formats.csv.rows import listed
 from flexiq_mp._formats.files.contracts import Piece, Scanner, check_unchanged, scan_here, stamp_of
-from flexiq_mp._formats.files.suffixes import compression_of
+from flexiq_mp._formats.files.suffixes import absolute_path, compression_of
 from flexiq_mp._formats.parquet.nanoseconds import with_leaves
 from flexiq_mp._formats.parquet.rows import ParquetRows, cast_table
 from flexiq_mp.errors import RowsError
@@ -196,7 +195,7 @@ class ParquetReader:
         self.name, self.status = path, _status_of_parquet(path)
         self.notices: list[str] = []
         columns = tuple(usecols) if usecols else None
-        self.types = Cursor(path, str(Path(path).absolute()), stamp_of(self.status), columns)
+        self.types = Cursor(path, absolute_path(path), stamp_of(self.status), columns)
         self._row = 0
         self._pieces: Generator[Piece, None, None] | None = None
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from flexiq_mp._formats.base import Job, OpenFiles
 from flexiq_mp._formats.files.output import is_stream
+from flexiq_mp._formats.files.suffixes import absolute_path
 from flexiq_mp._formats.rows import formats, paths
 from flexiq_mp._formats.rows.formats import READING, WRITING
 from flexiq_mp._formats.rows.inputs import Inputs
@@ -48,7 +48,7 @@ class FileJob:
         """Return the job as a process in another directory needs it."""
         source = job["source"]
         moved: dict[str, Any] = {
-            name: os.path.abspath(job[name])
+            name: absolute_path(job[name])
             for name in ("target", "rejects")
             if job.get(name) not in (None, "-")
         }

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Set
 
 from flexiq_mp._formats.files.output import is_stream
-from flexiq_mp._formats.files.suffixes import split_name
+from flexiq_mp._formats.files.suffixes import absolute_path, split_name
 from flexiq_mp._model.options import checked_path
 from flexiq_mp.errors import OptionError, RowsError
 
@@ -28,7 +28,7 @@ def absolute(path: str) -> str:
         return path
     if _is_pattern(path):
         return os.path.join(glob.escape(os.getcwd()), path)
-    return os.path.abspath(path)
+    return absolute_path(path)
 
 
 def files_of(source: str | list[str], error: type[RowsError]) -> list[str]:

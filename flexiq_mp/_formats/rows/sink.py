@@ -10,6 +10,7 @@ from typing import Any
 from flexiq_mp._display.text import print_notice
 from flexiq_mp._formats.base import Job
 from flexiq_mp._formats.files.output import IN_USE, Target, is_source, is_stream
+from flexiq_mp._formats.files.suffixes import absolute_path
 from flexiq_mp._formats.rows import formats
 from flexiq_mp._formats.rows.formats import FORMATS
 from flexiq_mp._formats.rows.inputs import Inputs
@@ -38,7 +39,7 @@ class RowSink:
         sources = inputs.statuses()
         is_ours = not self._numbers_rejects and not _is_same_place(path, self._rejects_path)
         is_ours = is_ours and not any(is_source(self._rejects_path, each) for each in sources)
-        self._stale = os.path.abspath(self._rejects_path) if is_ours else None
+        self._stale = absolute_path(self._rejects_path) if is_ours else None
         writes_rejects = job["collect"] and not self._numbers_rejects
         self._refuse_bad_paths(path, self._rejects_path if writes_rejects else None, sources)
         self._names_files = names_several(job["source"])
