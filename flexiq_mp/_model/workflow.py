@@ -248,6 +248,7 @@ class Workflow(ShownAsHtml):
             task_timeout: Seconds that one call of `combine` or `merge` may take (default None).
             priority: Higher starts first (default 0).
             queue: The queue whose throttle applies (default "default").
+            seed: Is refused. Draw random numbers in the fan-out before this step.
 
         Example:
             workflow = fq.Workflow("longest").step("words", str.split, args=("a bc",))
