@@ -13,7 +13,7 @@ from flexiq_mp._ipc.messages import FileTracking, JobSpec, TaskSpec
 from flexiq_mp._model.fold_tree import FOLD, subtree_at
 from flexiq_mp._model.payloads import Block, ErrorRecord, NodeResults, Payload
 from flexiq_mp._model.ranges import IndexSet, Span
-from flexiq_mp._model.records import ItemChunk, Role
+from flexiq_mp._model.records import ItemChunk, Role, RunRecord
 from flexiq_mp._pool.protocol import Batch, PoolRun
 from flexiq_mp._scheduling import sizing
 from flexiq_mp._scheduling.dispatcher import Assignment
@@ -31,11 +31,15 @@ _keys = itertools.count(1)
 class ActiveRun:
     """A loaded run. Only the coordinator's thread touches it."""
 
-    def __init__(self, tx: Transaction, session: RunSession) -> None:
+    def __init__(self, session: RunSession) -> None:
         self.session = session
         self.key = session.claim.run
         self.store = session.claim.store
-        record, config = queries.record(tx, self.key), session.config
+        self._read = self.store.read_trusted
+        # Its code and items do not change, so they serve even after it has been written.
+        held = self._held = self.store.unwritten.get(self.key)
+        record, code = (held.record(), held.shared_code()) if held else self._read(_load, self.key)
+        config = session.config
         self.tracker = Tracker(
             record,
             requeue_failed=config.requeues_failed,
@@ -46,7 +50,6 @@ class ActiveRun:
         self._shared_files: list[str] | None = record.settings.get("files")
         self._loaded_at = time.time_ns()
         spec = JobSpec(next(_keys), config.environment)
-        code = queries.shared_code(tx, self.key)
         for identity, payload in code["initializer"].items():
             spec = spec._replace(initializer=payload, initializer_id=identity)
         self.job = PoolRun(spec, list(code["definition"].items()), session)
@@ -103,35 +106,35 @@ class ActiveRun:
                 self.requests[node].sizer.trial = node.total
         return self.requests[node]
 
-    def build(self, tx: Transaction, assignment: Assignment, is_only_slot: bool) -> Batch:
+    def build(self, assignment: Assignment, is_only_slot: bool) -> Batch:
         """The batch for an assignment, cut short if its items are large, or at a block's end."""
         node: Node = assignment.request.owner[1]
         start, stop = assignment.start, assignment.stop
         is_alone = assignment.claim.is_alone or is_only_slot
         if isinstance(node, Folder):
-            return self._fold_batch(tx, node, start, is_alone)
+            return self._fold_batch(node, start, is_alone)
         items: list[Block] = []
         first, last = subtree_at(start)
         is_folded = _folds_results(node) and start == first and stop <= last
         budget = sizing.MAX_FOLDED_BYTES if is_folded else sizing.MAX_BYTES
         groups = assignment.request.groups
         if node.plan.kind.has_children:
-            items = self._item_blocks(tx, node, start, stop, budget)
+            items = self._item_blocks(node, start, stop, budget)
             if len(items) > 1 and stop < items[-1].stop and not is_folded:
                 del items[-1]  # or two workers would each unpickle that block
             if groups and items[-1].stop < stop:
                 stop = min(stop, groups.end_near(start, items[-1].stop))
                 items = [block for block in items if block.start < stop]
                 if items[-1].stop < stop:
-                    items += blocks.blocks(tx, node.key, Role.ITEMS, items[-1].stop, stop)
+                    items += self._read(blocks.blocks, node.key, Role.ITEMS, items[-1].stop, stop)
             stop = min(stop, items[-1].stop)
-        inputs = [] if node.plan.kind.has_children else self._inputs(tx, node)
+        inputs = [] if node.plan.kind.has_children else self._read(self._inputs, node)
         steal_after = assignment.request.sizer.steal_after(stop - start)
         if assignment.is_trial:
             steal_after = sizing.TRIAL_SECONDS
         return Batch(
             self.job,
-            self._task(tx, node, asks_memory=assignment.claim.allowance is not None),
+            self._task(node, asks_memory=assignment.claim.allowance is not None),
             start,
             stop,
             items,
@@ -144,26 +147,26 @@ class ActiveRun:
             is_folded and stop - start >= sizing.MIN_FOLDED_ITEMS,
         )
 
-    def _fold_batch(self, tx: Transaction, folder: Folder, number: int, is_alone: bool) -> Batch:
+    def _fold_batch(self, folder: Folder, number: int, is_alone: bool) -> Batch:
         start, stop = folder.fold.tasks[number]
         role = Role.ITEMS if folder.node.plan.source else Role.RESULTS
         budget = TASK_BYTES if stop <= subtree_at(start)[1] else sys.maxsize
-        found, stop = totals.inputs(tx, folder.key, role, (start, stop), budget)
+        found, stop = self._read(totals.inputs, folder.key, role, (start, stop), budget)
         folder.fold.shorten(number, stop)
-        task = self._task(tx, folder, asks_memory=False)
+        task = self._task(folder, asks_memory=False)
         inputs = [_to_fold(found, start, stop, folder.node.plan.source or "")]
         steal_after = sizing.TARGET_SECONDS  # for a batch that waits behind it
         return Batch(self.job, task, number, number + 1, [], inputs, steal_after, is_alone=is_alone)
 
-    def _item_blocks(
-        self, tx: Transaction, node: Node, start: int, stop: int, budget: int
-    ) -> list[Block]:
+    def _item_blocks(self, node: Node, start: int, stop: int, budget: int) -> list[Block]:
         """Load the blocks of a range. One that reaches beyond it is kept for the next batch."""
         last = self.open_blocks.pop(node, None)
         if last and last.start <= start and stop <= last.stop:
             found = [last]
+        elif self._held:
+            found = self._held.item_blocks(start, stop)
         else:
-            found = blocks.blocks(tx, node.key, Role.ITEMS, start, stop, budget)
+            found = self._read(blocks.blocks, node.key, Role.ITEMS, start, stop, budget)
         if stop < found[-1].stop and not found[-1].payload.lost:
             self.open_blocks[node] = found[-1]
         return found
@@ -175,10 +178,12 @@ class ActiveRun:
             _require_intact(outcomes.results)
         return [_to_fold(totals.whole(tx, node.key), 0, 0)] if node.plan.folds else inputs
 
-    def _code(self, tx: Transaction, name: str) -> Payload:
-        return queries.code(tx, self.key, "function", name)[name]
+    def _code(self, name: str) -> Payload:
+        if self._held:
+            return self._held.spec.functions[name]
+        return self._read(queries.code, self.key, "function", name)[name]
 
-    def _task(self, tx: Transaction, node: Node, *, asks_memory: bool) -> TaskSpec:
+    def _task(self, node: Node, *, asks_memory: bool) -> TaskSpec:
         if node not in self._tasks and isinstance(node, Folder):
             self._tasks[node] = TaskSpec(
                 next(_keys),
@@ -187,13 +192,14 @@ class ActiveRun:
                 "fold",
                 Payload(b""),
                 timeout=node.plan.options.task_timeout,
-                fold=self._code(tx, node.plan.name if node.node.plan.source else FOLD),
+                fold=self._code(node.plan.name if node.node.plan.source else FOLD),
                 is_durable=self.store.is_durable,
                 blob_folder=self.store.blob_folder,
-                files=self._file_tracking(tx, node),
+                files=self._file_tracking(node),
             )
         if node not in self._tasks:
             plan = node.plan
+            has_inputs = plan.kind.has_children and (plan.inputs or plan.folds)
             caps = [
                 sys.maxsize if follower.plan.max_children is None else follower.plan.max_children
                 for follower in node.followers
@@ -204,29 +210,33 @@ class ActiveRun:
                 self.job.spec.key,
                 plan.name,
                 str(plan.kind),
-                self._code(tx, plan.name),
+                self._code(plan.name),
                 plan.options.seed,
                 plan.options.task_timeout,
                 max(caps, default=None),
                 self.session.config.adapter,
-                fold=self._code(tx, FOLD) if plan.folds and not plan.source else None,
+                fold=self._code(FOLD) if plan.folds and not plan.source else None,
                 takes_groups=bool(plan.options.batch_size),
                 is_durable=self.store.is_durable,
                 blob_folder=self.store.blob_folder,
                 outer_seed=self.session.config.outer_seed,
-                files=self._file_tracking(tx, node),
+                files=self._file_tracking(node),
                 flatten=plan.flatten,
-                inputs=self._inputs(tx, node) if plan.kind.has_children else (),
+                inputs=self._read(self._inputs, node) if has_inputs else (),
                 asks_memory=asks_memory,
             )
         return self._tasks[node]
 
-    def _file_tracking(self, tx: Transaction, node: Node) -> FileTracking | None:
+    def _file_tracking(self, node: Node) -> FileTracking | None:
         if self._shared_files is None or not self.store.path:
             return None
         cwd = self.session.config.environment.cwd or ""
-        journal = file_notes.journal_prefix(tx, self.key, node.key)
+        journal = self._read(file_notes.journal_prefix, self.key, node.key)
         return FileTracking(self.store.path, self._shared_files, self._loaded_at, cwd, journal)
+
+
+def _load(tx: Transaction, run: int) -> tuple[RunRecord, dict[str, dict[str, Payload]]]:
+    return queries.record(tx, run), queries.shared_code(tx, run)
 
 
 def _folds_results(node: Node) -> bool:

@@ -96,7 +96,7 @@ class Engine:
 
     def load(self, session: RunSession, age: int | None = None) -> None:
         """Build a run's tracker from its store. `age` is the place that it has had in line."""
-        run = self.runs[session] = session.claim.store.read_trusted(ActiveRun, session)
+        run = self.runs[session] = ActiveRun(session)
         run.age = age
         self._mark_dirty(run)
 
@@ -309,7 +309,8 @@ class Engine:
         for run in dirty:
             if run.store not in self._committing:
                 self._note_running(run)
-                if (made := run.tracker.take_changes()) and not run.has_store_failed:
+                made = run.tracker.take_changes()
+                if made and not (run.has_store_failed or run.store.hold_changes(run.key, made)):
                     if run.store not in commits:
                         commits[run.store] = Commit(run.store)
                     commits[run.store].changes[run] = made
@@ -369,7 +370,7 @@ class Engine:
         try:
             if not (hold_back or run.has_store_failed):
                 is_only_slot = self._dispatcher.slot_count == 1
-                batch = run.store.read_trusted(run.build, assignment, is_only_slot)
+                batch = run.build(assignment, is_only_slot)
         except StoreError as error:
             self._store_failed(run, error)
         stop = batch.stop if batch else assignment.start

@@ -21,6 +21,7 @@ from flexiq_mp._display.progress import REFRESH_SECONDS, Bars
 from flexiq_mp._formats.base import Source
 from flexiq_mp._formats.files.contracts import Scan, Scanned
 from flexiq_mp._model.payloads import DeadLetter
+from flexiq_mp._model.ranges import Span
 from flexiq_mp._model.records import ItemChunk
 from flexiq_mp._model.status import RunState
 from flexiq_mp._runs.read_ahead import ReadAhead, ResultReleaser
@@ -157,7 +158,11 @@ class MapDriver:
         self, config: RunConfig, *, ordered: bool = True, failures_first: bool = False
     ) -> None:
         session, source, store = self.session, self.source, self.session.claim.store
-        node, done, is_sealed, plan = store.read(queries.map_progress, session.claim.run)
+        done: list[Span] = []
+        if held := store.unwritten.get(session.claim.run):
+            node, is_sealed, plan = held.node, True, held.spec.nodes[0]
+        else:
+            node, done, is_sealed, plan = store.read(queries.map_progress, session.claim.run)
         self._read_ahead.group_size = plan.options.batch_size or 1
         self._folds = plan.folds
         self.buffer = (ResultCounter if plan.folds else ResultBuffer)(

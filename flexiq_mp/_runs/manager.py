@@ -98,7 +98,9 @@ class RunManager:
                 if self.mode.is_inline:  # No coordinator stays to do it.
                     self._discarded.delete_ended()
                 self._mention_unfinished(builder)
-                session.claim.create(builder.spec, chunks, served=self.runtime is None)
+                is_brief = bool(first_items) and not builder.given_id
+                is_served = self.runtime is None
+                session.claim.create(builder.spec, chunks, served=is_served, is_brief=is_brief)
             elif chunks:
                 session.claim.write(runs.add_items, chunks)
         return session
@@ -326,8 +328,6 @@ class RunManager:
         except StoreError:  # SQLite may need room even to roll back, and then stays stuck.
             if self.store is store:
                 self.store = Store()
-                # Old keys may yet be discarded.
-                self.store.write(runs.start_keys_far_above, claim.run)
                 self._discarded = DiscardedRuns(self.store, self.handles)
             if not any(handle._store is store for handle in list(self.handles.values())):
                 store.abandon()

@@ -14,6 +14,7 @@ from flexiq_mp._platform import locks
 from flexiq_mp._store import queries, runs
 from flexiq_mp._store.database import Store
 from flexiq_mp._store.transaction import Transaction
+from flexiq_mp._store.unwritten import UnwrittenRun
 from flexiq_mp.errors import NotRunError, RunBusyError, StoreError
 
 P = ParamSpec("P")
@@ -33,8 +34,17 @@ class Claim:
         self.run = 0
         self._token = object()
 
-    def create(self, new: RunSpec, feeds: Sequence[ItemChunk], *, served: bool) -> None:
-        """Create a run with its first items, and claim it in the same transaction."""
+    def create(
+        self, new: RunSpec, feeds: Sequence[ItemChunk], *, served: bool, is_brief: bool = False
+    ) -> None:
+        """Create a run with its first items, and claim it in the same transaction.
+
+        A run `is_brief` if it has a random id, starts now, and is likely to be deleted at its end.
+        """
+        if is_brief and self.store.can_hold_runs and (held := UnwrittenRun.of(new, feeds)):
+            self.try_take(held.key)
+            self.store.unwritten[held.key] = held
+            return
 
         def create_and_lock(tx: Transaction) -> None:
             self.release()  # from an attempt that was rolled back
@@ -115,7 +125,7 @@ class DiscardedRuns:
                 key = self._keys.popleft()
                 if self._store.owners.is_owned(key):
                     self._keys.append(key)
-                elif key not in self._in_use:
+                elif key not in self._in_use and not self._store.drop_unwritten(key):
                     self._store.write(runs.delete, key)
         return bool(self._keys)
 

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
 
 from flexiq_mp import _platform
+from flexiq_mp._model.records import Change
 from flexiq_mp._platform.sync import WeakBag
 from flexiq_mp._store import format
 from flexiq_mp._store.blob_store import FileBlobStore, TempBlobStore
@@ -19,6 +20,7 @@ from flexiq_mp._store.checkpoints import Checkpointer
 from flexiq_mp._store.locks import ConnectionLocks
 from flexiq_mp._store.run_locks import RunLocks
 from flexiq_mp._store.transaction import Transaction
+from flexiq_mp._store.unwritten import UnwrittenRun
 from flexiq_mp.errors import OptionError, StoreError
 
 P = ParamSpec("P")
@@ -76,16 +78,24 @@ class Store:
         self.path = checked_store_path(path)
         self._blob_store = FileBlobStore(self.path) if self.path else TempBlobStore()
         self.owners = RunLocks()
+        self.unwritten: dict[int, UnwrittenRun] = {}  # by key; the next transaction writes them
         _stores.add(self)
+        if not self.path:
+            return
         self.read(lambda _: None)  # Refuse the wrong file before putting anything beside it.
         try:
-            self.owners = RunLocks.of(f"{self.path}-owners") if self.path else self.owners
+            self.owners = RunLocks.of(f"{self.path}-owners")
         except OSError as error:
             raise self._explain(error) from None
 
     @property
     def is_durable(self) -> bool:
         return self.path is not None
+
+    @property
+    def can_hold_runs(self) -> bool:
+        """Whether a new run may stay `unwritten`. No other process reads a temporary store."""
+        return not (self.path or self._refusal)
 
     @property
     def blob_folder(self) -> str:
@@ -125,6 +135,19 @@ class Store:
         """Write, but raise `StoreBusyError` if the store is busy and `give_up()` is true."""
         return self._transact(_BEGIN_WRITE, work, give_up)
 
+    def hold_changes(self, run: int, made: list[Change]) -> bool:
+        """Add changes to an unwritten run. Return False if they need a transaction."""
+        if run not in self.unwritten:
+            return False
+        with self.lock:
+            return run in self.unwritten and self.unwritten[run].add_changes(made)
+
+    def drop_unwritten(self, run: int) -> bool:
+        """Forget an unwritten run. Return False if it needs a transaction to delete it."""
+        with self.lock:
+            held = self.unwritten.pop(run, None)
+        return held is not None and not held.may_be_written
+
     def vacuum(self) -> None:
         """Give the space of deleted runs back to the file system."""
         self._transact("", self._vacuum)
@@ -140,6 +163,7 @@ class Store:
         with self.lock:
             self._refusal = "the temporary store was dropped, because its disk was full"
             self._blob_store = TempBlobStore()
+            self.unwritten.clear()
             self._disconnect()
 
     # The default outlasts the module's globals at exit.
@@ -178,6 +202,9 @@ class Store:
                     tx = self._open or self._connect()
                     tx.file_writes.clear()
                     if self._locks is None:
+                        for key, held in self.unwritten.copy().items():
+                            self._attempt(tx, _BEGIN_WRITE, held.write)
+                            self.unwritten.pop(key, None)
                         return self._attempt(tx, begin, work)
                     self.owners.renew()
                     attempt = partial(self._attempt, tx, begin, work)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from flexiq_mp._model.payloads import Payload
 from flexiq_mp._model.ranges import IndexSet
@@ -15,26 +15,33 @@ from flexiq_mp._store.queries import plan_to_json
 from flexiq_mp._store.transaction import Transaction
 
 
-def create(tx: Transaction, new: RunSpec, *, served: bool) -> int:
-    """Insert a run and return its key. A `served` run waits for `flexiq-mp worker`."""
+def create(
+    tx: Transaction,
+    new: RunSpec,
+    *,
+    served: bool,
+    keys: Iterator[int | None] | None = None,
+    created_at: float | None = None,
+) -> int:
+    """Insert a run and return its key. A `served` run waits for `flexiq-mp worker`.
+
+    One that already has `keys` gives its own, and then those of its nodes.
+    """
+    keys = keys or tx.new_keys
     run = tx.run(
-        "INSERT INTO runs (id, kind, name, state, served, owner_pid, created_at, folder)"
-        " VALUES (?, ?, ?, 'pending', ?, ?, ?, (SELECT token FROM store) || ?)",
+        "INSERT INTO runs (key, id, kind, name, state, served, owner_pid, created_at, folder)"
+        " VALUES (?, ?, ?, ?, 'pending', ?, ?, ?, (SELECT token FROM store) || ?)",
+        next(keys),
         new.id,
         str(new.kind),
         new.name,
         int(served),
         None if served else os.getpid(),
-        time.time(),
+        created_at or time.time(),
         os.urandom(6).hex(),
     )
-    _save_spec(tx, run, new, is_new=True)
+    _save_spec(tx, run, new, keys, is_new=True)
     return run
-
-
-def start_keys_far_above(tx: Transaction, run: int) -> None:
-    """Keep a new store's runs from getting the keys of another store's."""
-    tx.run("INSERT INTO sqlite_sequence VALUES ('runs', ?)", run + 2**32)
 
 
 def revise(tx: Transaction, run: int, new: RunSpec) -> None:
@@ -48,7 +55,7 @@ def revise(tx: Transaction, run: int, new: RunSpec) -> None:
     # Stored items and results may name the other definitions.
     tx.run("DELETE FROM code WHERE run = ? AND (kind <> 'definition' OR name GLOB 'world:*')", run)
     tx.run("UPDATE runs SET name = ?, kind = ? WHERE key = ?", new.name, str(new.kind), run)
-    _save_spec(tx, run, new)
+    _save_spec(tx, run, new, tx.new_keys)
 
 
 def replace_code(
@@ -226,14 +233,16 @@ def _only_node(tx: Transaction, run: int) -> int:
     return int(tx.value("SELECT key FROM nodes WHERE run = ?", run))
 
 
-def _save_spec(tx: Transaction, run: int, new: RunSpec, *, is_new: bool = False) -> None:
+def _save_spec(
+    tx: Transaction, run: int, new: RunSpec, keys: Iterator[int | None], *, is_new: bool = False
+) -> None:
     """Write a run's settings, fingerprint, nodes and code."""
     settings, fingerprint = json.dumps(new.settings), json.dumps(new.fingerprint)
     tx.run("INSERT OR REPLACE INTO recipes VALUES (?, ?, ?)", run, settings, fingerprint)
     tx.connection.executemany(
-        "INSERT INTO nodes (run, name, position, plan) VALUES (?, ?, ?, ?) ON CONFLICT (run, name)"
-        " DO UPDATE SET position = excluded.position, plan = excluded.plan",
-        [(run, plan.name, position, plan_to_json(plan)) for position, plan in enumerate(new.nodes)],
+        "INSERT INTO nodes (key, run, name, position, plan) VALUES (?, ?, ?, ?, ?)"
+        " ON CONFLICT (run, name) DO UPDATE SET position = excluded.position, plan = excluded.plan",
+        [(next(keys), run, plan.name, at, plan_to_json(plan)) for at, plan in enumerate(new.nodes)],
     )
     changes.save_code(tx, run, "function", new.functions, is_new=is_new)
     changes.save_code(tx, run, "initializer", new.initializer, is_new=is_new)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import base64
+import binascii
+import itertools
 import json
 import sqlite3
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from flexiq_mp._model.payloads import Block, ErrorRecord, Payload
@@ -15,6 +16,10 @@ from flexiq_mp._store.blob_store import PACK, FileBlobStore, Place, TempBlobStor
 
 _FILE_DISCOUNT = 4  # Bytes in files bring on a checkpoint too, which syncs them, but more slowly.
 _FAILED = -1  # replaces a checksum that did not match, so that trusting readers know it too
+
+# For the runs and nodes of all temporary stores. A run has its key before it is written, and a
+# store that takes a full one's place repeats none of its keys.
+TEMPORARY_KEYS = itertools.count(1)
 
 
 class Transaction:
@@ -29,6 +34,9 @@ class Transaction:
     ) -> None:
         self.connection = connection
         self.blob_store = blob_store
+        self.new_keys: Iterator[int | None] = (  # for runs and nodes; None lets SQLite choose
+            itertools.repeat(None) if blob_store.is_durable else TEMPORARY_KEYS
+        )
         self.verifies = True  # whether `get` compares checksums
         self.written = 0  # bytes of payloads, as they count towards a checkpoint
         self.file_writes: list[tuple[str, int]] = []  # not yet committed: the file and the offset
@@ -196,12 +204,14 @@ class Transaction:
 def error_to_json(error: ErrorRecord | None) -> str | None:
     if error is None:
         return None
-    pickled = [base64.b64encode(error.pickled.data).decode()] if error.pickled else []
-    return json.dumps([error.type_name, error.message, error.traceback, *pickled])
+    pickled = [binascii.b2a_base64(error.pickled.data, newline=False)] if error.pickled else []
+    return json.dumps(
+        [error.type_name, error.message, error.traceback, *map(bytes.decode, pickled)]
+    )
 
 
 def error_from_json(text: str | None) -> ErrorRecord | None:
     if not text:
         return None
     name, message, traceback, *pickled = json.loads(text)
-    return ErrorRecord(name, message, traceback, *map(Payload, map(base64.b64decode, pickled)))
+    return ErrorRecord(name, message, traceback, *map(Payload, map(binascii.a2b_base64, pickled)))
