@@ -25,11 +25,11 @@ if TYPE_CHECKING:
     from flexiq_mp._model.error_reports import ErrorReport as ErrorReport
     from flexiq_mp._model.options import Throttle as Throttle
     from flexiq_mp._model.references import result_of as result_of
+    from flexiq_mp._model.states import NodeState as NodeState
+    from flexiq_mp._model.states import RunState as RunState
     from flexiq_mp._model.status import Failure as Failure
-    from flexiq_mp._model.status import NodeState as NodeState
     from flexiq_mp._model.status import NodeStatus as NodeStatus
     from flexiq_mp._model.status import ParentStats as ParentStats
-    from flexiq_mp._model.status import RunState as RunState
     from flexiq_mp._model.status import RunStatus as RunStatus
     from flexiq_mp._model.status import Stats as Stats
     from flexiq_mp._model.workflow import Workflow as Workflow
@@ -54,7 +54,8 @@ _NAMES_BY_MODULE = {
     "_model.error_reports": "ErrorReport",
     "_model.options": "Throttle",
     "_model.references": "result_of",
-    "_model.status": "Failure NodeState NodeStatus ParentStats RunState RunStatus Stats",
+    "_model.states": "NodeState RunState",
+    "_model.status": "Failure NodeStatus ParentStats RunStatus Stats",
     "_formats.rows.report": "CsvReport RowsReport",
     "_model.workflow": "Workflow",
     "_worker.file_events": "depends_on",

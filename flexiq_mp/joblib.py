@@ -20,7 +20,7 @@ import cloudpickle  # noqa: F401  # imported here, so that the first call does n
 
 from flexiq_mp import _worker
 from flexiq_mp._futures.joblib_backend import BATCH_SECONDS, Callback, JoblibCall
-from flexiq_mp._runs.runtime import worker_count
+from flexiq_mp._pool.local import worker_count
 from flexiq_mp._scheduling.sizing import BatchSizer
 from flexiq_mp.errors import MissingExtraError
 

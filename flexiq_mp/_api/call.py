@@ -22,7 +22,6 @@ from flexiq_mp._model.fold_tree import FIRST_RANGE
 from flexiq_mp._model.options import check_callable
 from flexiq_mp._model.payloads import DeadLetter
 from flexiq_mp._model.records import NodeKind, RunKind
-from flexiq_mp._model.status import Failure
 from flexiq_mp._runs.driver import MapDriver
 from flexiq_mp._runs.file_jobs import error_handling, write_results
 from flexiq_mp._runs.result_buffer import Results
@@ -30,6 +29,7 @@ from flexiq_mp._runs.spec import RunBuilder
 
 if TYPE_CHECKING:
     from flexiq_mp._api.run import Run
+    from flexiq_mp._model.status import Failure
 
 _FIRST_ITEMS = 2_048  # of a list; they are stored with the run, which saves a small call one turn
 
@@ -63,12 +63,11 @@ class Call:
         fn: Any,
         items: Iterable[Any],
         kind: NodeKind,
-        given: Any,
+        options: CallOptions,
         more: Sequence[Iterable[Any]] = (),
         fold: tuple[Any, ...] | None = None,
     ) -> Call:
         """`more` has any further iterables, whose items are further arguments."""
-        options = CallOptions.parse(given)
         check_callable("fn", fn)  # first, in case the arguments are swapped
         items, length = items_of([items, *more])
         call = cls(options, len(items) if is_listed(items) else 0)

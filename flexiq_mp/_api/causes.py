@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import reprlib
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from flexiq_mp._display.text import pluralize, print_notice, shortened
-from flexiq_mp._model.status import Failure, NodeState, RunStatus
+from flexiq_mp._model.states import NodeState
 from flexiq_mp._pickling.reading import safe_text
+
+if TYPE_CHECKING:
+    from flexiq_mp._model.status import Failure, RunStatus
 
 LAST_RUN_ADVICE = "fq.last_run().failures() has each"
 

@@ -21,11 +21,12 @@ from flexiq_mp._model.options import (
     check_name,
     check_optional_integer,
 )
-from flexiq_mp._model.status import RunState, Stats
-from flexiq_mp._pool.local import LocalPool
+from flexiq_mp._model.states import RunState
+from flexiq_mp._model.status import Stats
+from flexiq_mp._pool.local import LocalPool, thread_share, worker_count
 from flexiq_mp._pool.protocol import Pool
 from flexiq_mp._runs.manager import RunManager
-from flexiq_mp._runs.runtime import Runtime, thread_share, worker_count
+from flexiq_mp._runs.runtime import Runtime
 from flexiq_mp._runs.spec import Initializer
 from flexiq_mp._store.database import Store, StorePath, check_creatable
 from flexiq_mp._worker.call_shapes import bound

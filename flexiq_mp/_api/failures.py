@@ -14,7 +14,8 @@ from flexiq_mp._formats.registry import row_failure_maker
 from flexiq_mp._model.error_reports import ErrorReport
 from flexiq_mp._model.payloads import DeadLetter
 from flexiq_mp._model.records import PLACES, NodeRecord, RunRecord
-from flexiq_mp._model.status import Failure, NodeState, RunStatus
+from flexiq_mp._model.states import NodeState
+from flexiq_mp._model.status import Failure, RunStatus
 from flexiq_mp._pickling.results import FailureMaker, finder
 from flexiq_mp._store import blocks, queries
 from flexiq_mp._store.database import Store

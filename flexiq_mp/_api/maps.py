@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable, Iterator
-from typing import Any, Literal, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 
-from flexiq_mp._api.call import Call
 from flexiq_mp._api.options import (
     CallKeywords,
+    CallOptions,
     CommonKeywords,
     WithKwargsKeywords,
     documented,
 )
 from flexiq_mp._model.options import OnError
 from flexiq_mp._model.records import NodeKind
-from flexiq_mp._model.status import Failure
 from flexiq_mp.stored import public
+
+if TYPE_CHECKING:
+    from flexiq_mp._api.call import Call
+    from flexiq_mp._model.status import Failure
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -24,6 +27,17 @@ _Yielded = Iterator[R] | AsyncIterator[R]
 _Items = Iterable[Any]
 _Collect = Literal["collect"]
 _NoFailures = Literal["raise", "skip"]
+
+
+def _call(
+    fn: Any, items: _Items, kind: NodeKind, given: Any, more: tuple[_Items, ...] = ()
+) -> Call:
+    options = CallOptions.parse(given)
+    options.start_workers(items)
+    from flexiq_mp._api.call import Call  # The engine loads while the first workers start.
+
+    return Call.of_items(fn, items, kind, options, more)
+
 
 # There is an overload for each form of arguments (one iterable, several, or one with `kwargs`),
 # each kind of function, and each with and without "collect". They stay apart, because a checker
@@ -155,7 +169,7 @@ def map(
         roots = fq.map(math.isqrt, [1, 4, 9], task_timeout=60)  # [1, 2, 3]
         powers = fq.map(pow, [2, 3], [5, 2], kwargs={"mod": 10})  # [2, 9]
     """
-    return Call.of_items(fn, items, NodeKind.MAP, options, more).collect()
+    return _call(fn, items, NodeKind.MAP, options, more).collect()
 
 
 # fmt: off
@@ -214,7 +228,7 @@ def starmap(
 
         powers = fq.starmap(pow, [(2, 3), {"base": 3, "exp": 2}])  # [8, 9]
     """
-    return Call.of_items(fn, tuples, NodeKind.STARMAP, options).collect()
+    return _call(fn, tuples, NodeKind.STARMAP, options).collect()
 
 
 # fmt: off
@@ -341,4 +355,4 @@ def imap(
             if square > 1000:
                 break
     """
-    return Call.of_items(fn, items, NodeKind.MAP, options, more).stream(ordered=ordered)
+    return _call(fn, items, NodeKind.MAP, options, more).stream(ordered=ordered)

@@ -1,10 +1,7 @@
 """The options of a call such as `map`, checked."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypedDict, TypeVar
 
 from flexiq_mp._display.progress import Bars, ProgressOption
 from flexiq_mp._model.options import (
@@ -20,10 +17,12 @@ from flexiq_mp._model.options import (
     check_optional_integer,
 )
 from flexiq_mp._runs.call_setup import CallSetup
-from flexiq_mp._runs.default import default_manager, private_manager
-from flexiq_mp._runs.manager import RunManager
-from flexiq_mp._store.database import Store, StorePath, default_path
+from flexiq_mp._runs.default import default_manager, private_manager, start_first_pool
 from flexiq_mp.errors import OptionError
+
+if TYPE_CHECKING:
+    from flexiq_mp._runs.manager import RunManager
+    from flexiq_mp._store.database import Store
 
 F = TypeVar("F", bound=Callable[..., Any])
 Sources = StrPath | Iterable[StrPath]  # files and patterns
@@ -106,7 +105,7 @@ def documented(function: F) -> F:
 class HasManagers(Protocol):
     """An `Executor`, as a call sees it."""
 
-    def _manager_for(self, run_id: str | None) -> RunManager: ...
+    def _manager_for(self, run_id: str | None) -> "RunManager": ...
 
 
 class InitializerKeywords(TypedDict, total=False):
@@ -125,7 +124,7 @@ class BaseKeywords(StepKeywords, InitializerKeywords, total=False):
     progress: ProgressOption
     total: int | None
     run_id: str | None
-    store: StorePath | None
+    store: StrPath | None
     on_change: OnChange
     executor: HasManagers | None
 
@@ -163,7 +162,7 @@ class ReadingKeywords(CallKeywords, FileKeywords):
 
 class WritingKeywords(ReadingKeywords, total=False):
     columns: Sequence[str] | None
-    rejects: StorePath | None
+    rejects: StrPath | None
     escape_formulas: bool
     target_format: str | None
     schema: Any
@@ -173,13 +172,10 @@ class MapRowsKeywords(WritingKeywords, RowsKeywords):
     pass
 
 
-_CALL_OPTIONS = [
-    name for name in CallKeywords.__annotations__ if name not in TaskKeywords.__annotations__
-]
+_CALL_OPTIONS = CallKeywords.__optional_keys__ - TaskKeywords.__optional_keys__
 
 
-@dataclass(frozen=True, slots=True)
-class CallOptions:
+class CallOptions(NamedTuple):
     """What one call was given, apart from its function and its items."""
 
     task: TaskOptions
@@ -188,7 +184,7 @@ class CallOptions:
     total: int | None
     run_id: str | None
     on_change: str
-    store: StorePath | None
+    store: StrPath | None
     workers: int | None
     executor: Any
     setup: CallSetup
@@ -197,7 +193,7 @@ class CallOptions:
     @classmethod
     def parse(
         cls, given: Mapping[str, Any], unit: str = "item", others: Iterable[str] = ()
-    ) -> CallOptions:
+    ) -> Self:
         """`others` are the call's further options, which have been taken out of `given`."""
         get = given.get
         task = {name: value for name, value in given.items() if name not in _CALL_OPTIONS}
@@ -225,7 +221,12 @@ class CallOptions:
         """Whether the call gets new workers. What an initializer does to one cannot be undone."""
         return self.executor is None and self.setup.initializer is not None
 
-    def manager(self) -> tuple[RunManager, Store | None]:
+    def start_workers(self, items: object) -> None:
+        """If this is the process's first call, start workers for its items at once."""
+        if self.executor is None and self.run_id is None and not self.has_own_pool:
+            start_first_pool(self.workers, items)
+
+    def manager(self) -> "tuple[RunManager, Store | None]":
         """The manager for this call, and its store if that was opened just for the call."""
         if self.has_own_pool:
             manager = private_manager(self.workers)
@@ -239,5 +240,8 @@ class CallOptions:
             manager = self.executor._manager_for(None if self.store else self.run_id)
         if self.store is None and (self.run_id is None or manager.store.is_durable):
             return manager, None
+        from flexiq_mp._runs.manager import RunManager
+        from flexiq_mp._store.database import Store, default_path
+
         store = Store(default_path() if self.store is None else self.store)
         return RunManager(store, manager.runtime, manager.mode.initializer), store

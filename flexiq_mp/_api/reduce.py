@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, Unpack, overload
 
 from flexiq_mp._api.call import Call
-from flexiq_mp._api.options import CallKeywords, documented
+from flexiq_mp._api.options import CallKeywords, CallOptions, documented
 from flexiq_mp._model.fold_options import MISSING, fold_options
 from flexiq_mp._model.records import NodeKind
 from flexiq_mp.errors import OptionError
@@ -78,4 +78,4 @@ def reduce(
             " and find them in fq.last_run().failures()"
         )
     fold = combine, (), fold_options(combine, merge, initial)
-    return Call.of_items(fn, items, NodeKind.MAP, options, fold=fold).total()
+    return Call.of_items(fn, items, NodeKind.MAP, CallOptions.parse(options), fold=fold).total()

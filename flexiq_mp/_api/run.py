@@ -30,7 +30,8 @@ from flexiq_mp._model.options import (
     checked_path,
 )
 from flexiq_mp._model.records import NodeKind, NodeRecord, RunKind, RunRecord
-from flexiq_mp._model.status import Failure, NodeState, RunState, RunStatus, split_child_name
+from flexiq_mp._model.states import NodeState, RunState
+from flexiq_mp._model.status import Failure, RunStatus, split_child_name
 from flexiq_mp._pickling.results import gather, gather_values
 from flexiq_mp._runs.manager import ENDS, RunManager, poll_pauses
 from flexiq_mp._runs.stored_code import stored_serializer

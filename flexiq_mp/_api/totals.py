@@ -6,7 +6,7 @@ from typing import Any
 
 from flexiq_mp._model.fold_tree import FOLD
 from flexiq_mp._model.payloads import Block
-from flexiq_mp._model.status import RunState
+from flexiq_mp._model.states import RunState
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._store import queries, totals
 from flexiq_mp._store.database import Store

@@ -3,8 +3,6 @@
 Apart from these, its thread shares only the fields of a `RunSession` with the others.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +10,7 @@ from flexiq_mp._model.options import TaskOptions
 from flexiq_mp._model.payloads import Block, DeadLetter, FailedAttempt
 from flexiq_mp._model.ranges import Span
 from flexiq_mp._model.records import ItemChunk
-from flexiq_mp._model.status import RunState
+from flexiq_mp._model.states import RunState
 from flexiq_mp._platform.sync import SimpleQueue
 from flexiq_mp._store.claims import DiscardedRuns
 

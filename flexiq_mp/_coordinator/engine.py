@@ -23,7 +23,7 @@ from flexiq_mp._model.memory import MemoryReading
 from flexiq_mp._model.payloads import ErrorRecord
 from flexiq_mp._model.ranges import Span
 from flexiq_mp._model.records import BatchTiming, Reuse
-from flexiq_mp._model.status import RunState
+from flexiq_mp._model.states import RunState
 from flexiq_mp._pool.protocol import Batch, BatchResult, Pool
 from flexiq_mp._scheduling.dispatcher import Assignment, Dispatcher
 from flexiq_mp._scheduling.nodes import Folder, Node

@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flexiq_mp._coordinator import commands, slot_demand
 from flexiq_mp._coordinator.commands import Command, Reply, RunCommand
@@ -24,7 +24,7 @@ from flexiq_mp._coordinator.engine import Engine
 from flexiq_mp._coordinator.session import Output, RunSession
 from flexiq_mp._ipc.messages import Limits
 from flexiq_mp._model.options import Throttle
-from flexiq_mp._model.status import RunState, Stats
+from flexiq_mp._model.states import RunState
 from flexiq_mp._platform.sync import Latch, SimpleQueue
 from flexiq_mp._pool.local import LocalPool
 from flexiq_mp._pool.protocol import Batch, BatchResult, ElasticPool, Pool, PoolRun
@@ -34,6 +34,9 @@ from flexiq_mp._store import queries
 from flexiq_mp._store.claims import DiscardedRuns
 from flexiq_mp._store.database import Store
 from flexiq_mp.errors import ExecutorClosedError, FlexiqError, StoreError
+
+if TYPE_CHECKING:
+    from flexiq_mp._model.status import Stats
 
 _CANCEL_POLL_SECONDS = 0.1
 _SOON_SECONDS = 0.03

@@ -6,14 +6,14 @@ import contextlib
 import math
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from flexiq_mp._coordinator.commands import Ended, Event, InlineBatch, RunCommand, Stop
 from flexiq_mp._ipc.messages import Adapter, CallerEnvironment
 from flexiq_mp._model.payloads import ErrorRecord
 from flexiq_mp._model.records import Reuse
-from flexiq_mp._model.status import RunState
+from flexiq_mp._model.states import RunState
 from flexiq_mp._platform.sync import Latch, SimpleQueue
 from flexiq_mp._scheduling.sizing import TARGET_SECONDS
 from flexiq_mp._store import changes
@@ -26,8 +26,7 @@ if TYPE_CHECKING:
 STOP_SECONDS = 5.0  # the longest that a caller waits for a run to stop
 
 
-@dataclass(frozen=True, slots=True)
-class RunConfig:
+class RunConfig(NamedTuple):
     """How one session runs. What the run is stands in the store."""
 
     environment: CallerEnvironment
@@ -37,7 +36,7 @@ class RunConfig:
     adapter: Callable[[Any], Adapter] | None = None  # what workers put around the function
     allows_trial: bool = False  # No result is of use before all are there. See `BatchSizer`.
     batch_seconds: float = TARGET_SECONDS
-    live_functions: Mapping[str, Any] = field(default_factory=dict)  # by step, if there is no pool
+    live_functions: Mapping[str, Any] = MappingProxyType({})  # by step, if there is no pool
     ended: SimpleQueue[RunSession] | None = None  # takes the session when it has ended
     outer_seed: str | None = None  # for `rng`, in a call that a seeded item made
     check_step: Callable[[RunSession, int], Reuse] | None = None  # takes a node's key; may block

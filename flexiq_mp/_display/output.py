@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import logging
 import sys
 import threading
 import warnings
@@ -195,6 +194,8 @@ def _write(file: TextIO, text: str) -> None:
 
 
 def _log(fields: dict[str, Any]) -> None:
+    import logging
+
     logger = logging.getLogger(fields["name"])
     if logger.isEnabledFor(fields["levelno"]):
         logger.handle(logging.makeLogRecord(fields))

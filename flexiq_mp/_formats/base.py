@@ -9,22 +9,24 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from flexiq_mp._display.progress import Bars
 from flexiq_mp._formats.files.contracts import Scanner, scan_here
 from flexiq_mp._ipc.messages import Adapter
 from flexiq_mp._model.payloads import Block, DeadLetter
 from flexiq_mp._model.records import Fingerprint, ItemChunk, joined_chunks
-from flexiq_mp._model.status import Failure
 from flexiq_mp._pickling.results import FailureMaker
 from flexiq_mp._store import blocks as stored
 from flexiq_mp._store.database import Store
 from flexiq_mp._world.capture import CallerSerializer
 from flexiq_mp.errors import FlexiqError
 
+if TYPE_CHECKING:
+    from flexiq_mp._model.status import Failure
+
 Give = Callable[[ItemChunk], object]
-MakeFailure = Callable[[DeadLetter], Failure]
+MakeFailure = Callable[[DeadLetter], "Failure"]
 # A file job as plain JSON: its options, and its `source`. One that writes also has `target`, and
 # `collect`, which says whether failed rows go to the rejects.
 Job = Mapping[str, Any]

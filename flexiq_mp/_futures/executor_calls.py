@@ -22,7 +22,7 @@ from flexiq_mp._futures.future import Future
 from flexiq_mp._futures.future_run import FutureRun
 from flexiq_mp._model.options import TaskOptions
 from flexiq_mp._model.records import NodeKind
-from flexiq_mp._model.status import RunState
+from flexiq_mp._model.states import RunState
 from flexiq_mp._platform.sync import WeakBag
 from flexiq_mp._runs.driver import MapDriver
 from flexiq_mp._runs.manager import RunManager

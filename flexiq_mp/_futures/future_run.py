@@ -22,7 +22,7 @@ from flexiq_mp._futures.future import Future
 from flexiq_mp._model.payloads import Block
 from flexiq_mp._model.ranges import Span
 from flexiq_mp._model.records import ItemChunk
-from flexiq_mp._model.status import RunState
+from flexiq_mp._model.states import RunState
 from flexiq_mp._platform.sync import Latch
 from flexiq_mp._runs.driver import drive
 from flexiq_mp._runs.manager import RunManager

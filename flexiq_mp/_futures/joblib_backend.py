@@ -17,11 +17,11 @@ from typing import Any
 from flexiq_mp._futures.executor_calls import Futures
 from flexiq_mp._ipc.messages import THREAD_LIMITS, Limits
 from flexiq_mp._model.options import check_initializer, check_optional_integer
-from flexiq_mp._pool.local import LocalPool
+from flexiq_mp._pool.local import LocalPool, thread_share
 from flexiq_mp._pool.protocol import Batch
 from flexiq_mp._runs.default import IDLE_SECONDS, default_manager
 from flexiq_mp._runs.manager import RunManager
-from flexiq_mp._runs.runtime import Runtime, thread_share
+from flexiq_mp._runs.runtime import Runtime
 from flexiq_mp._runs.spec import Initializer
 from flexiq_mp._store.database import Store
 from flexiq_mp._worker.calls import call_joblib_piece

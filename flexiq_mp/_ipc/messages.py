@@ -5,8 +5,6 @@ them, then a `RunBatch` for each batch, and `Forget` when the run ends. A worker
 `BatchReport`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +15,7 @@ from flexiq_mp._pickling.packed import Packed
 
 # Starts a line on the worker's stderr that holds a log record or a warning, as JSON.
 NOTICE_MARK = "\x1eflexiq-mp\x1f"
+SALT = "flexiq_mp:salt"  # a definition, in a run that has an initializer
 
 THREAD_LIMITS = (
     "OMP_NUM_THREADS",
@@ -65,6 +64,9 @@ class LogSettings(NamedTuple):
     levels: Mapping[str, int] = {}
     handlers: frozenset[tuple[str, ...]] = frozenset()
     loguru: LoguruSettings | None = None  # if the caller has imported it
+
+
+DEFAULT_LOGS = LogSettings({"root": 30})  # as `logging` starts, at the level WARNING
 
 
 class CallerEnvironment(NamedTuple):

@@ -1,7 +1,5 @@
 """Defines the stamps by which a change to a file or folder is noticed, and the paths that count."""
 
-from __future__ import annotations
-
 import os
 import stat
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Options, each checked where it is given."""
 
-from __future__ import annotations
-
 import math
 import operator
 import os
@@ -124,7 +122,7 @@ class TaskOptions:
         TaskOptions.__init__(self, *state)
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any], others: Iterable[str] = ()) -> TaskOptions:
+    def parse(cls, given: Mapping[str, Any], others: Iterable[str] = ()) -> "TaskOptions":
         """Check the options. `others` are those that the same call also takes."""
         for name in given.keys() - TaskKeywords.__optional_keys__:
             raise OptionError(_unknown_option(name, others))

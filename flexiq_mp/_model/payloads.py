@@ -1,7 +1,5 @@
 """Defines the records in which the engine moves users' data, as bytes that it never unpickles."""
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,9 +17,9 @@ class Payload(NamedTuple):
     files: bytes = b""  # for results: notes on the files that their items used
     is_linkable: bool = False  # Its blob was written on a store's disk, and needs no copy.
     is_synced: bool = False  # The worker that wrote that blob also syncs it.
-    attached: Sequence[Payload] | None = None  # see `WithPayloads`
+    attached: "Sequence[Payload] | None" = None  # see `WithPayloads`
     # For the results of flattened children: all their values. `data` is then `value_offsets`.
-    values: Sequence[Block] | None = None
+    values: "Sequence[Block] | None" = None
     is_total: bool = False  # Its one value is a `reduce`'s total of all the block's results.
 
     @property

@@ -1,7 +1,5 @@
 """What the tracker and the store tell each other: a run as recorded, and changes to it."""
 
-from __future__ import annotations
-
 import copyreg
 from collections.abc import Mapping, Sequence
 from enum import IntEnum, StrEnum
@@ -10,7 +8,7 @@ from typing import Any, Final, NamedTuple
 
 from flexiq_mp._model.options import TaskOptions
 from flexiq_mp._model.payloads import Block, ErrorRecord, FailedAttempt, Payload
-from flexiq_mp._model.status import NodeState, RunState
+from flexiq_mp._model.states import NodeState, RunState
 from flexiq_mp.stored import stored_name
 
 # By section, such as one step's code; and in each, digests by the names of its parts.

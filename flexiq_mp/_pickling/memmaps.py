@@ -3,8 +3,6 @@
 NumPy is not imported until such a view is loaded.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 from contextlib import suppress

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from flexiq_mp._platform import USES_LINUX_CALLS, free_memory
@@ -108,8 +107,8 @@ def _memory_cgroups(root: str, membership: str) -> list[tuple[str, _CgroupFiles]
         _, controllers, path = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
             mount, files = (f"{root}/memory", _V1) if controllers else (root, _V2)
-            own = PurePosixPath(path)
-            groups += [(f"{mount}{each}", files) for each in (own, *own.parents)]
+            names = path.removesuffix("/").split("/")
+            groups += [(mount + "/".join(names[:n]), files) for n in range(len(names), 0, -1)]
     return groups
 
 

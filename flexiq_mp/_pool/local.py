@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -10,9 +11,10 @@ from flexiq_mp import _platform
 from flexiq_mp._ipc.messages import Limits
 from flexiq_mp._ipc.progress_page import FORGOTTEN
 from flexiq_mp._model.memory import MemoryReading
+from flexiq_mp._model.options import check_optional_integer
 from flexiq_mp._platform.memory import MemoryGauge, private_memory
 from flexiq_mp._pool.hazards import Hazards
-from flexiq_mp._pool.process import DESCRIPTORS_PER_WORKER
+from flexiq_mp._pool.process import DESCRIPTORS_PER_WORKER, SpawnedWorker
 from flexiq_mp._pool.protocol import Batch, BatchResult, Listener, PoolRun
 from flexiq_mp._pool.reactor import Reactor, Timer
 from flexiq_mp._pool.supervisor import Supervisor
@@ -22,6 +24,17 @@ _MAX_STARTS_PER_TURN = 4
 _BLOB_DESCRIPTORS_PER_WORKER = 32  # Blobs may use a quarter, and are copied beyond that.
 _FORGET_DELAY_SECONDS = 0.02  # The next batch, if it comes soon, takes the message along.
 _MAX_FORGET_SECONDS = 2.0
+
+
+def worker_count(workers: object) -> int | None:
+    """Check the option `workers`. A negative one counts back, so that -1 is all usable CPUs."""
+    count = check_optional_integer("workers", workers)
+    return count if count is None or count >= 0 else max(1, _platform.usable_cpus() + 1 + count)
+
+
+def thread_share(workers: int) -> int:
+    """How many threads each of so many workers' native pools may have."""
+    return max(1, _platform.usable_cpus() // max(1, workers))
 
 
 class LocalPool:
@@ -41,6 +54,18 @@ class LocalPool:
         self._forget_timer: Timer | None = None
         self._starts = 0  # in this turn
         self._unstarted: dict[int, list[Batch]] = {}  # the slots that wait for a later one
+        self._spawned: list[SpawnedWorker] = []  # before the pool was opened
+
+    def spawn(self, count: int, limits: Limits) -> None:
+        """Start the first few workers on this thread, before `open` or `kill_spawned`."""
+        with contextlib.suppress(OSError):  # The first batch will try again, and report it.
+            for _ in range(min(count, self._size, _MAX_STARTS_PER_TURN)):
+                self._spawned.append(SpawnedWorker(limits))
+
+    def kill_spawned(self) -> None:
+        """End the workers that `spawn` started, unless the pool has been opened."""
+        while self._spawned:
+            self._spawned.pop().discard()
 
     def open(self, reactor: Reactor, listener: Listener, limits: Limits) -> None:
         per_worker = DESCRIPTORS_PER_WORKER + _BLOB_DESCRIPTORS_PER_WORKER
@@ -51,6 +76,8 @@ class LocalPool:
             Supervisor(reactor, listener, limits, self._hazards, self._gauge)
             for _ in range(self._size)
         ]
+        for supervisor in self._supervisors[: len(self._spawned)]:
+            supervisor.adopt(self._spawned.pop())
 
     def slots(self) -> Sequence[int]:
         return sorted(range(self._size), key=lambda slot: self._supervisors[slot].process is None)

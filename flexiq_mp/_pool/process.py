@@ -84,7 +84,7 @@ class OutputPipe:
             self._emit(text)
 
 
-_living: set[WorkerProcess] = set()
+_living: set[SpawnedWorker] = set()
 _fork_guard = threading.RLock()  # No fork may copy descriptors that are not in `_living` yet.
 
 
@@ -113,21 +113,84 @@ class ProcessListener(Protocol):
     def on_output(self, stream: int, text: str) -> None: ...
 
 
+class SpawnedWorker:
+    """A new worker process, and our ends of its channel and pipes. Nothing reads them yet."""
+
+    def __init__(self, limits: Limits) -> None:
+        with _fork_guard, contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            self._start(limits, ours, theirs)
+            self._close_descriptors: Callable[[], None] = ours.pop_all().close
+            _living.add(self)
+
+    def close(self) -> None:
+        with _fork_guard:
+            _living.discard(self)
+            self._close_descriptors()
+
+    def discard(self) -> None:
+        """Kill a worker that no pool has taken."""
+        self.worker.kill()
+        self.popen.wait()
+        self.close()
+
+    def reset_after_fork(self) -> None:
+        self.popen.returncode = 0  # It is not ours to wait for.
+        self._close_descriptors()
+
+    def _start(
+        self, limits: Limits, ours: contextlib.ExitStack, theirs: contextlib.ExitStack
+    ) -> None:
+        """Spawn the worker. `ours` and `theirs` are to close each side's descriptors."""
+
+        def pipe(*, we_read: bool) -> tuple[channel.Pipe, int]:
+            our_end, their_end = channel.open_pipe(we_read=we_read)
+            ours.callback(our_end.close)
+            theirs.callback(os.close, their_end)
+            return our_end, their_end
+
+        self.channel, their_channel = channel.open_channel()
+        for descriptor in their_channel:
+            theirs.callback(os.close, descriptor)
+        self.connection = Connection(self.channel)
+        ours.callback(self.connection.close)
+        page = _platform.nameless_memory(progress_page.SIZE)
+        theirs.callback(os.close, page)
+        self.page = progress_page.ProgressPage(page)
+        ours.callback(self.page.close)
+        self.flush_requests, flush_requests = pipe(we_read=False)
+        self.stdout, their_stdout = pipe(we_read=True)
+        self.stderr, their_stderr = pipe(we_read=True)
+        self.worker = spawn.Worker(
+            _interpreter_flags(),
+            [*(entry for entry in sys.path if isinstance(entry, str)), _PACKAGE_PARENT],
+            _BOOT.format(pid=os.getpid(), limits=tuple(limits)),
+            worker_environment(os.environ, limits),
+            stdout=their_stdout,
+            stderr=their_stderr,
+            inherited=[page, flush_requests, *their_channel],
+        )
+        ours.callback(self.worker.close)
+        self.popen = self.worker.process
+        self.channel.set_peer(self.popen.pid)
+
+
 class WorkerProcess:
     """A running worker, with its connection and its progress page.
 
     The reactor's thread owns it.
     """
 
-    def __init__(self, reactor: Reactor, listener: ProcessListener, limits: Limits) -> None:
+    def __init__(self, reactor: Reactor, listener: ProcessListener, spawned: SpawnedWorker) -> None:
         self._reactor = reactor
         self._listener = listener
         self._is_writing = self._is_polling = self._is_dying = False
         self.is_gone = False
-        with _fork_guard, contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            self._start(limits, ours, theirs)
-            self._close_descriptors: Callable[[], None] = ours.pop_all().close
-            _living.add(self)
+        self.page = spawned.page
+        self._spawned, self._popen = spawned, spawned.popen
+        self._channel, self._connection = spawned.channel, spawned.connection
+        self._stderr = OutputPipe(reactor, spawned.stderr, partial(listener.on_output, 2))
+        stdout = OutputPipe(reactor, spawned.stdout, partial(listener.on_output, 1))
+        self._pipes = [stdout, self._stderr]
         reactor.watch(self._channel, self._on_ready)
         self.pause_output(False)
 
@@ -142,7 +205,7 @@ class WorkerProcess:
     def request_flush(self) -> None:
         """Ask for the results that are finished but not yet reported."""
         with contextlib.suppress(OSError):
-            self._flush_requests.write(b"!")
+            self._spawned.flush_requests.write(b"!")
 
     def pause_output(self, paused: bool) -> None:
         for pipe in self._pipes:
@@ -180,7 +243,7 @@ class WorkerProcess:
         """
         if not (self.is_gone or self._is_dying):
             self._is_dying = True
-            self._worker.kill()
+            self._spawned.worker.kill()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._popen.wait(_DEATH_SECONDS)
             self._reactor.unwatch(self._channel)  # At its end it would be ready in every turn.
@@ -199,54 +262,7 @@ class WorkerProcess:
         try:
             self._listener.on_exit(self, code)
         finally:
-            with _fork_guard:
-                _living.discard(self)
-                self._close_descriptors()
-
-    def reset_after_fork(self) -> None:
-        self._popen.returncode = 0  # It is not ours to wait for.
-        self._close_descriptors()
-
-    def _start(
-        self, limits: Limits, ours: contextlib.ExitStack, theirs: contextlib.ExitStack
-    ) -> None:
-        """Spawn the worker. `ours` and `theirs` are to close each side's descriptors."""
-
-        def pipe(*, we_read: bool) -> tuple[channel.Pipe, int]:
-            our_end, their_end = channel.open_pipe(we_read=we_read)
-            ours.callback(our_end.close)
-            theirs.callback(os.close, their_end)
-            return our_end, their_end
-
-        self._channel, their_channel = channel.open_channel()
-        for descriptor in their_channel:
-            theirs.callback(os.close, descriptor)
-        self._connection = Connection(self._channel)
-        ours.callback(self._connection.close)
-        page = _platform.nameless_memory(progress_page.SIZE)
-        theirs.callback(os.close, page)
-        self.page = progress_page.ProgressPage(page)
-        ours.callback(self.page.close)
-        self._flush_requests, flush_requests = pipe(we_read=False)
-        stdout, their_stdout = pipe(we_read=True)
-        stderr, their_stderr = pipe(we_read=True)
-        self._stderr = OutputPipe(self._reactor, stderr, partial(self._listener.on_output, 2))
-        self._pipes = [
-            OutputPipe(self._reactor, stdout, partial(self._listener.on_output, 1)),
-            self._stderr,
-        ]
-        self._worker = spawn.Worker(
-            _interpreter_flags(),
-            [*(entry for entry in sys.path if isinstance(entry, str)), _PACKAGE_PARENT],
-            _BOOT.format(pid=os.getpid(), limits=tuple(limits)),
-            worker_environment(os.environ, limits),
-            stdout=their_stdout,
-            stderr=their_stderr,
-            inherited=[page, flush_requests, *their_channel],
-        )
-        ours.callback(self._worker.close)
-        self._popen = self._worker.process
-        self._channel.set_peer(self.pid)
+            self._spawned.close()
 
     def _poll_for_exit(self) -> None:
         """Check on a busy worker, again and again.

@@ -16,7 +16,7 @@ from flexiq_mp._platform.memory import MemoryGauge, prefer_for_oom_kill
 from flexiq_mp._pool import exit_errors
 from flexiq_mp._pool.hazards import Hazards
 from flexiq_mp._pool.in_flight import InFlightBatch
-from flexiq_mp._pool.process import WorkerProcess
+from flexiq_mp._pool.process import SpawnedWorker, WorkerProcess
 from flexiq_mp._pool.protocol import Batch, BatchResult, Listener, PoolRun
 from flexiq_mp._pool.reactor import Reactor, Timer
 from flexiq_mp._pool.sent_cache import SentCache
@@ -101,6 +101,16 @@ class Supervisor:
         self._overdue_decoding: int | None = None  # when it began, by the worker's page
         self._killed_on_purpose = False
         self._is_paused = False
+
+    def adopt(self, spawned: SpawnedWorker) -> WorkerProcess:
+        """Make a new process this slot's worker."""
+        self.process = WorkerProcess(self._reactor, self, spawned)
+        prefer_for_oom_kill(self.process.pid)
+        self.process.pause_output(self._is_paused)
+        self._sent_cache = SentCache()
+        self._overdue_seq = self._overdue_decoding = None
+        self._killed_on_purpose = False
+        return self.process
 
     def start_early(self) -> None:
         """Start the worker ahead of its first batch, which will report it if that fails."""
@@ -204,13 +214,7 @@ class Supervisor:
         self._set_timer()
 
     def _start(self) -> WorkerProcess:
-        self.process = WorkerProcess(self._reactor, self, self._limits)
-        prefer_for_oom_kill(self.process.pid)
-        self.process.pause_output(self._is_paused)
-        self._sent_cache = SentCache()
-        self._overdue_seq = self._overdue_decoding = None
-        self._killed_on_purpose = False
-        return self.process
+        return self.adopt(SpawnedWorker(self._limits))
 
     def _retire(self, process: WorkerProcess) -> None:
         """Ask a worker to exit, and kill it if it takes too long."""

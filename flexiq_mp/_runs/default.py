@@ -1,19 +1,23 @@
-"""The warm pool and the temporary store that calls without an executor share."""
+"""The warm pool and the temporary store that calls without an executor share.
+
+This module imports no more than a pool needs, so that the first workers start before the rest.
+"""
 
 from __future__ import annotations
 
 import threading
 import weakref
+from typing import TYPE_CHECKING
 
 from flexiq_mp import _platform, _worker
-from flexiq_mp._coordinator.commands import StopIdleWorkers
 from flexiq_mp._ipc.messages import Limits
-from flexiq_mp._pool.local import LocalPool
-from flexiq_mp._runs.manager import RunManager
-from flexiq_mp._runs.runtime import Runtime, thread_share, worker_count
-from flexiq_mp._store.database import Store
+from flexiq_mp._pool.local import LocalPool, thread_share, worker_count
+
+if TYPE_CHECKING:
+    from flexiq_mp._runs.manager import RunManager
 
 IDLE_SECONDS = 300.0
+_MAX_COUNTED = 64  # A range may be too long for `len`.
 
 
 class _Defaults:
@@ -35,9 +39,27 @@ _defaults = _Defaults()
 _platform.at_fork(after_in_child=_defaults.reset)
 
 
-def _new_manager(workers: int) -> RunManager:
+def _new_manager(workers: int, items: int = 0) -> RunManager:
     pool, limits = LocalPool(workers) if workers else None, Limits(thread_share(workers))
-    return RunManager(Store(), Runtime(pool, limits=limits, idle_seconds=IDLE_SECONDS))
+    try:
+        if pool:
+            pool.spawn(items, limits)
+        from flexiq_mp._runs.manager import RunManager
+        from flexiq_mp._runs.runtime import Runtime
+        from flexiq_mp._store.database import Store
+
+        return RunManager(Store(), Runtime(pool, limits=limits, idle_seconds=IDLE_SECONDS))
+    finally:
+        if pool:
+            pool.kill_spawned()
+
+
+def start_first_pool(workers: int | None, items: object) -> None:
+    """Make the shared pool if there is none yet, with workers for the items of a list."""
+    if _defaults.warm is None and (
+        type(items) is list or type(items) is tuple or type(items) is range
+    ):
+        default_manager(workers, len(items[:_MAX_COUNTED]))
 
 
 def private_manager(workers: int | None) -> RunManager:
@@ -48,8 +70,11 @@ def private_manager(workers: int | None) -> RunManager:
     return _new_manager(workers or _platform.usable_cpus())
 
 
-def default_manager(workers: int | None) -> RunManager:
-    """The shared manager with so many workers. Only the latest one keeps its workers."""
+def default_manager(workers: int | None, items: int = 0) -> RunManager:
+    """The shared manager with so many workers. Only the latest one keeps its workers.
+
+    A new one starts workers at once for so many `items`.
+    """
     workers = worker_count(workers)
     with _defaults.lock:
         if _worker.is_this_process:
@@ -59,11 +84,13 @@ def default_manager(workers: int | None) -> RunManager:
         manager = _defaults.managers.get(workers)
         coordinator = manager and manager.runtime and manager.runtime.coordinator
         if manager is None or (coordinator and not coordinator.is_usable):
-            manager = _defaults.managers[workers] = _new_manager(workers)
+            manager = _defaults.managers[workers] = _new_manager(workers, items)
         if not workers:
             _defaults.inline = manager
         elif manager is not (earlier := _defaults.warm):
             _defaults.warm = manager
             if earlier and earlier.runtime:
+                from flexiq_mp._coordinator.commands import StopIdleWorkers
+
                 earlier.runtime.send(StopIdleWorkers())
         return manager

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import errno
 import os
 import time
-import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from queue import Empty
 from typing import Any, Protocol
@@ -23,7 +21,7 @@ from flexiq_mp._formats.files.contracts import Scan, Scanned
 from flexiq_mp._model.payloads import DeadLetter
 from flexiq_mp._model.ranges import Span
 from flexiq_mp._model.records import ItemChunk
-from flexiq_mp._model.status import RunState
+from flexiq_mp._model.states import RunState
 from flexiq_mp._runs.read_ahead import ReadAhead, ResultReleaser
 from flexiq_mp._runs.result_buffer import ResultBuffer, ResultCounter, Results
 from flexiq_mp._runs.runtime import note_consumer
@@ -175,7 +173,7 @@ class MapDriver:
         self._show_progress()
         if source.is_bulk:
             self._read_ahead.scale = _BULK_SCALE
-            config = dataclasses.replace(config, batch_seconds=_BULK_SCALE * config.batch_seconds)
+            config = config._replace(batch_seconds=_BULK_SCALE * config.batch_seconds)
         self._manager.start(session, config)
         if source.is_exhausted and not is_sealed:
             self.add_items(ItemChunk(last=True))
@@ -249,6 +247,8 @@ class MapDriver:
         while not self.session.events.empty():
             self.session.events.get()
         if isinstance(error, FlexiqError):  # The caller may keep the error, and so its frames.
+            import traceback
+
             traceback.clear_frames(error.__traceback__)
         with contextlib.suppress(Exception):  # A frozen dataclass takes no note.
             error.add_note(

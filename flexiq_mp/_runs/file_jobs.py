@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -13,7 +12,7 @@ from flexiq_mp._formats.base import Job, Sink
 from flexiq_mp._formats.registry import file_job_of
 from flexiq_mp._model.payloads import DeadLetter
 from flexiq_mp._model.records import RunRecord
-from flexiq_mp._model.status import RunState
+from flexiq_mp._model.states import RunState
 from flexiq_mp._runs.driver import Manager, MapDriver
 from flexiq_mp._runs.result_buffer import Results
 from flexiq_mp._store import kept, queries, runs
@@ -102,9 +101,7 @@ def run_stored_job(manager: Manager, session: RunSession) -> None:
             driver = MapDriver(
                 manager, session, files.source, record.name, Bars(False), lazy=True, keeps_all=True
             )
-            driver.start(
-                dataclasses.replace(session.config, adapter=files.adapter, wants_results=True)
-            )
+            driver.start(session.config._replace(adapter=files.adapter, wants_results=True))
             assert files.sink
             summary = write_results(
                 driver,

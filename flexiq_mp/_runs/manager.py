@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import threading
 import time
@@ -20,7 +19,7 @@ from flexiq_mp._formats.files.contracts import Scan, Scanned, scan_here
 from flexiq_mp._formats.registry import file_job_of
 from flexiq_mp._model.payloads import ErrorRecord
 from flexiq_mp._model.records import CODE, Fingerprint, ItemChunk, RunKind, RunRecord
-from flexiq_mp._model.status import RunState
+from flexiq_mp._model.states import RunState
 from flexiq_mp._platform.sync import SimpleQueue
 from flexiq_mp._runs.file_jobs import check_resumable, run_stored_job
 from flexiq_mp._runs.runtime import (
@@ -395,7 +394,7 @@ class RunManager:
             self.start(session, config)
             return
         session.register_in(self.sessions)
-        session.config = dataclasses.replace(config, awaits_consumer=True)
+        session.config = config._replace(awaits_consumer=True)
         if self.mode.is_inline:
             run_stored_job(self, session)
         else:

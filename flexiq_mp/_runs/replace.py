@@ -15,7 +15,7 @@ from flexiq_mp._model.fold_tree import FOLD
 from flexiq_mp._model.options import check_callable
 from flexiq_mp._model.payloads import Payload
 from flexiq_mp._model.records import WORLD, NodeKind, NodeRecord, RunKind, RunRecord
-from flexiq_mp._model.status import NodeState
+from flexiq_mp._model.states import NodeState
 from flexiq_mp._pickling.registry import Stored
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._runs.call_setup import check_signature

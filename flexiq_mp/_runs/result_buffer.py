@@ -1,7 +1,5 @@
 """Puts a run's outcomes in order, and unpickles them as they are delivered."""
 
-from __future__ import annotations
-
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter

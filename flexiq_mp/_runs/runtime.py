@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from flexiq_mp import _platform
 from flexiq_mp._coordinator import commands
@@ -13,12 +14,15 @@ from flexiq_mp._coordinator.session import STOP_SECONDS, RunSession
 from flexiq_mp._display import output
 from flexiq_mp._display.text import pluralize, print_notice
 from flexiq_mp._ipc.messages import Limits
-from flexiq_mp._model.options import DEFAULT_QUEUE, Throttle, check_optional_integer
-from flexiq_mp._model.status import RunState, Stats
+from flexiq_mp._model.options import DEFAULT_QUEUE, Throttle
+from flexiq_mp._model.states import RunState
 from flexiq_mp._platform.sync import SimpleQueue, WeakBag
 from flexiq_mp._pool.local import LocalPool
 from flexiq_mp._pool.protocol import Pool
 from flexiq_mp.errors import ExecutorClosedError, OptionError
+
+if TYPE_CHECKING:
+    from flexiq_mp._model.status import Stats
 
 NO_THROTTLE = {DEFAULT_QUEUE: Throttle()}
 
@@ -76,6 +80,8 @@ class Runtime:
         return throttle.max_buffered_tasks is not None and not self.is_inline
 
     def stats(self) -> Stats:
+        from flexiq_mp._model.status import Stats
+
         return self.coordinator.stats() if self.coordinator else Stats(0, 0, 0, ())
 
     def send(self, command: commands.Command) -> None:
@@ -141,17 +147,6 @@ def abandoned_sessions() -> list[RunSession]:
     thread = threading.current_thread()
     unfinished = [each for each in _consumed.members() if not each.has_ended]
     return [each for each in unfinished if each.consumer is thread or not each.consumer.is_alive()]
-
-
-def worker_count(workers: object) -> int | None:
-    """Check the option `workers`. A negative one counts back, so that -1 is all usable CPUs."""
-    count = check_optional_integer("workers", workers)
-    return count if count is None or count >= 0 else max(1, _platform.usable_cpus() + 1 + count)
-
-
-def thread_share(workers: int) -> int:
-    """How many threads each of so many workers' native pools may have."""
-    return max(1, _platform.usable_cpus() // max(1, workers))
 
 
 def _coordinator(

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from flexiq_mp._coordinator.commands import PlaceInLine
 from flexiq_mp._coordinator.session import RunConfig, RunSession
 from flexiq_mp._display.output import announce_streams
-from flexiq_mp._ipc.messages import CallerEnvironment, LogSettings
+from flexiq_mp._ipc.messages import DEFAULT_LOGS, SALT, CallerEnvironment, LogSettings
 from flexiq_mp._model import references
 from flexiq_mp._model.fold_tree import FOLD
 from flexiq_mp._model.memory import memory_definition
@@ -34,14 +34,13 @@ from flexiq_mp._model.records import (
     RunSpec,
     repr_values,
 )
-from flexiq_mp._model.status import RunState
+from flexiq_mp._model.states import RunState
 from flexiq_mp._pickling import generators
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._runs.call_setup import CallSetup, check_signature
 from flexiq_mp._worker.call_shapes import bound, with_kwargs
 from flexiq_mp._worker.item_rng import nested_seed
 from flexiq_mp._worker.named_paths import shared_paths
-from flexiq_mp._worker.task import SALT
 from flexiq_mp._world import settings as world_settings
 from flexiq_mp._world.capture import CallerSerializer
 from flexiq_mp._world.settings import LOCAL_TABLE, changes_in
@@ -81,6 +80,8 @@ def current_environment(
 
 
 def _log_settings() -> LogSettings:
+    if "logging" not in sys.modules:  # It is slow to import, and loguru imports it too.
+        return DEFAULT_LOGS
     import logging
 
     from flexiq_mp._worker.capture import handler_identity, loguru_settings

@@ -15,7 +15,7 @@ from functools import partial
 
 from flexiq_mp._model.ranges import IndexSet
 from flexiq_mp._model.records import ARGUMENTS, Fingerprint, NodeRecord, Reuse, Role, StoredSpan
-from flexiq_mp._model.status import NodeState
+from flexiq_mp._model.states import NodeState
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._runs.file_checks import FileCheck
 from flexiq_mp._runs.matching import KeyReader, Matcher, Tally

@@ -10,7 +10,7 @@ from queue import Empty
 from typing import NamedTuple
 
 from flexiq_mp._coordinator.session import RunSession
-from flexiq_mp._model.status import RunState
+from flexiq_mp._model.states import RunState
 from flexiq_mp._platform.sync import SimpleQueue
 from flexiq_mp._runs.manager import RunManager
 from flexiq_mp._runs.stored_code import stored_serializer

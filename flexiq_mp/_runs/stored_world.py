@@ -2,8 +2,8 @@
 
 from flexiq_mp._ipc.messages import Limits
 from flexiq_mp._pickling.serializer import Serializer
+from flexiq_mp._pool.local import thread_share
 from flexiq_mp._runs.replace import with_edits
-from flexiq_mp._runs.runtime import thread_share
 from flexiq_mp._runs.spec import current_environment
 from flexiq_mp._store import queries
 from flexiq_mp._store.database import Store

@@ -8,14 +8,16 @@ import random
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flexiq_mp._model.options import DEFAULT_QUEUE, SCAN_QUEUE, TaskOptions, Throttle
 from flexiq_mp._model.ranges import Span
-from flexiq_mp._model.status import ParentStats, Stats
 from flexiq_mp._scheduling.backlog import Backlog, Rank
 from flexiq_mp._scheduling.memory import Admission, Claim
 from flexiq_mp._scheduling.throttle import Parent, Receiver, Request
+
+if TYPE_CHECKING:
+    from flexiq_mp._model.status import Stats
 
 _MAX_PASSED_OVER = 64  # the ranges that a turn looks past, for items that fit in memory
 
@@ -139,6 +141,9 @@ class Dispatcher:
         for receiver in self.receivers.values():
             receiver.offer()
         self.memory.start_turn(len(slots), now)
+        if not self._may_have_items():  # as in the last turns of every run
+            self.held = self._held_parent = None
+            return []
         made = self._fill([slot for slot in slots if slot not in self.busy])
         offered = set(slots)
         for slot, held in self.busy.items():
@@ -173,6 +178,8 @@ class Dispatcher:
             batch.parent.running -= 1
 
     def stats(self) -> Stats:
+        from flexiq_mp._model.status import ParentStats, Stats
+
         receivers = [each for name, each in self.receivers.items() if name != SCAN_QUEUE]
         return Stats(
             buffered_requests=sum(receiver.buffered for receiver in receivers)
@@ -185,6 +192,9 @@ class Dispatcher:
                 for parent in receiver.parents
             ),
         )
+
+    def _may_have_items(self) -> bool:
+        return any(each.buffered or each.has_queues for each in self.receivers.values())
 
     def _fill(self, idle: list[int]) -> list[Assignment]:
         """Assign the idle slots. Items that memory holds back keep their places in line."""

@@ -14,7 +14,7 @@ from flexiq_mp._model.records import (
     NodeRecord,
     Reuse,
 )
-from flexiq_mp._model.status import NodeState
+from flexiq_mp._model.states import NodeState
 from flexiq_mp._scheduling.folding import FoldPlan
 
 CRASH_RETRIES = 2

@@ -10,7 +10,7 @@ from flexiq_mp._model.fold_tree import subtree_at
 from flexiq_mp._model.payloads import Block, DeadLetter, ErrorRecord, FailedAttempt, value_offsets
 from flexiq_mp._model.ranges import Span
 from flexiq_mp._model.records import BatchTiming, Change, ItemChunk, Reuse, Role, RunRecord
-from flexiq_mp._model.status import NodeState, RunState
+from flexiq_mp._model.states import NodeState, RunState
 from flexiq_mp._scheduling.nodes import Folder, Node
 
 

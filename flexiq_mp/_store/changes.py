@@ -11,7 +11,7 @@ from itertools import zip_longest
 from flexiq_mp._model import records
 from flexiq_mp._model.payloads import Block, Payload
 from flexiq_mp._model.records import BatchTiming, Change, NodeProgress, Role
-from flexiq_mp._model.status import RunState
+from flexiq_mp._model.states import RunState
 from flexiq_mp._store import blocks as stored
 from flexiq_mp._store import file_notes, kept, totals, values
 from flexiq_mp._store.blocks import TOUCHING

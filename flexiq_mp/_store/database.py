@@ -3,32 +3,33 @@
 from __future__ import annotations
 
 import os
-import sqlite3
 import sys
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 from flexiq_mp import _platform
 from flexiq_mp._model.records import Change
 from flexiq_mp._platform.sync import WeakBag
-from flexiq_mp._store import format
 from flexiq_mp._store.blob_store import FileBlobStore, TempBlobStore
-from flexiq_mp._store.checkpoints import Checkpointer
 from flexiq_mp._store.locks import ConnectionLocks
 from flexiq_mp._store.run_locks import RunLocks
 from flexiq_mp._store.transaction import Transaction
 from flexiq_mp._store.unwritten import UnwrittenRun
 from flexiq_mp.errors import OptionError, StoreError
 
+if TYPE_CHECKING:
+    import sqlite3  # A small call never opens its store, so what needs this is imported late.
+
+    from flexiq_mp._store.checkpoints import Checkpointer
+
 P = ParamSpec("P")
 T = TypeVar("T")
 StorePath = str | os.PathLike[str]
 
 _BEGIN_READ, _BEGIN_WRITE = "BEGIN", "BEGIN IMMEDIATE"
-_BUSY_CODES = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
 _stores: WeakBag[Store] = WeakBag()
 
 
@@ -63,8 +64,9 @@ class StoreBusyError(StoreError):
 class Store:
     """One connection to a store's database. Without a path, the store is private and temporary.
 
-    Any thread may call `read` and `write`, and `lock` lets one in at a time. A closed file is
-    opened again when it is needed. `owners` has the locks that say which runs are claimed.
+    Any thread may call `read` and `write`, and `lock` lets one in at a time. A temporary store,
+    or a closed file, is opened when it is needed. `owners` has the locks that say which runs are
+    claimed.
     """
 
     _open: Transaction | None = None
@@ -196,6 +198,8 @@ class Store:
         give_up: Callable[[], bool] | None = None,
     ) -> T:
         """Run a transaction, again and again while the store is busy."""
+        import sqlite3
+
         while True:
             with self.lock:
                 try:
@@ -246,6 +250,8 @@ class Store:
 
     def _get_checkpointer(self) -> Checkpointer | None:
         if self.path and not self._checkpointer:
+            from flexiq_mp._store.checkpoints import Checkpointer
+
             self._checkpointer = Checkpointer(self.path, self.owners, self._blob_store.sync)
         return self._checkpointer
 
@@ -255,6 +261,8 @@ class Store:
             checkpointer.empty_wal(tx.connection)
 
     def _connect(self) -> Transaction:
+        from flexiq_mp._store import format
+
         if self._refusal:
             raise StoreError(self._refusal)
         connection = format.open_file(self.path) if self.path else format.open_temporary()
@@ -271,6 +279,8 @@ class Store:
 
     def _explain(self, error: Exception) -> StoreError:
         """Turn an error of SQLite or the system into one that names the store and a remedy."""
+        import sqlite3
+
         where = f"the store {self.path}" if self.path else "the temporary store"
         hint = {
             sqlite3.SQLITE_NOTADB: "; it was left as it is",
@@ -284,8 +294,11 @@ class Store:
 
 
 def _is_busy(error: Exception) -> bool:
+    import sqlite3
+
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-    return code in _BUSY_CODES or isinstance(error, BlockingIOError)
+    is_locked = code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
+    return is_locked or isinstance(error, BlockingIOError)
 
 
 def _close_all() -> None:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from flexiq_mp._model.payloads import Block, Payload
 from flexiq_mp._model.ranges import IndexSet
 from flexiq_mp._model.records import NodeProgress, NodeRecord, Role
-from flexiq_mp._model.status import NodeState, RunState
+from flexiq_mp._model.states import NodeState, RunState
 from flexiq_mp._store import blocks, queries
 from flexiq_mp._store.blocks import TOUCHING
 from flexiq_mp._store.transaction import Transaction

@@ -11,14 +11,16 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import sqlite3
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from flexiq_mp import _platform
 from flexiq_mp._platform import locks
 from flexiq_mp.errors import StoreError
+
+if TYPE_CHECKING:
+    import sqlite3
 
 T = TypeVar("T")
 

@@ -20,7 +20,7 @@ from flexiq_mp._model.records import (
     RunKind,
     RunRecord,
 )
-from flexiq_mp._model.status import NodeState, RunState
+from flexiq_mp._model.states import NodeState, RunState
 from flexiq_mp._store import blocks, kept, totals, values
 from flexiq_mp._store.transaction import Transaction, error_from_json
 from flexiq_mp.errors import UnknownRunError

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from flexiq_mp._model.records import NodeRecord, Role
-from flexiq_mp._model.status import NodeState
+from flexiq_mp._model.states import NodeState
 from flexiq_mp._store import changes, queries, totals
 from flexiq_mp._store.blocks import TOUCHING
 from flexiq_mp._store.transaction import Transaction

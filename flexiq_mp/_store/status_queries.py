@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from flexiq_mp._model.payloads import ErrorRecord
 from flexiq_mp._model.records import NodeRecord, Role, RunKind, RunRecord
-from flexiq_mp._model.status import NodeState, NodeStatus, RunState, RunStatus
+from flexiq_mp._model.states import NodeState, RunState
+from flexiq_mp._model.status import NodeStatus, RunStatus
 from flexiq_mp._store import queries
 from flexiq_mp._store.blocks import TOUCHING
 from flexiq_mp._store.database import Store

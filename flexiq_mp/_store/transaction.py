@@ -5,14 +5,16 @@ from __future__ import annotations
 import binascii
 import itertools
 import json
-import sqlite3
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flexiq_mp._model.payloads import Block, ErrorRecord, Payload
 from flexiq_mp._pickling.layout import checksum_of, open_payload
 from flexiq_mp._store.blob_store import PACK, FileBlobStore, Place, TempBlobStore
+
+if TYPE_CHECKING:
+    import sqlite3
 
 _FILE_DISCOUNT = 4  # Bytes in files bring on a checkpoint too, which syncs them, but more slowly.
 _FAILED = -1  # replaces a checksum that did not match, so that trusting readers know it too

@@ -20,7 +20,7 @@ from flexiq_mp._model.records import (
     RunRecord,
     RunSpec,
 )
-from flexiq_mp._model.status import RunState
+from flexiq_mp._model.states import RunState
 from flexiq_mp._store import changes, runs
 from flexiq_mp._store.transaction import TEMPORARY_KEYS, Transaction
 

@@ -5,17 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-import logging
 import sys
 import warnings
 from collections.abc import Iterator
-from types import FrameType
-from typing import Any
+from types import FrameType, ModuleType
+from typing import TYPE_CHECKING, Any
 
-from flexiq_mp._ipc.messages import NOTICE_MARK, LogSettings, LoguruSettings
+from flexiq_mp._ipc.messages import DEFAULT_LOGS, NOTICE_MARK, LogSettings, LoguruSettings
+from flexiq_mp._worker.import_hooks import after_import
+
+if TYPE_CHECKING:
+    import logging
 
 _MAX_TEXT_LENGTH = 64_000  # The pool cuts a line of over a million characters in two.
-_settings = LogSettings({logging.root.name: logging.WARNING})
+_settings = DEFAULT_LOGS
+_logging: Any = None  # the module, once a task has imported it
 _handled_by_caller: set[str] = set()  # the loggers on which the caller has a handler
 
 
@@ -44,19 +48,30 @@ def install() -> None:
         stream.reconfigure(
             encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False
         )
-    # A handler on the root would miss the loggers that do not propagate.
-    logging.Logger.callHandlers = _call_handlers  # type: ignore[method-assign, assignment]
-    logging.Logger.getEffectiveLevel = _effective_level  # type: ignore[method-assign, assignment]
+    after_import("logging", _take_over_logging)
     warnings.showwarning = _show_warning
+
+
+def _take_over_logging(module: ModuleType) -> None:
+    global _logging
+    _logging = module
+    # A handler on the root would miss the loggers that do not propagate.
+    module.Logger.callHandlers = _call_handlers
+    module.Logger.getEffectiveLevel = _effective_level
+    _set_levels(DEFAULT_LOGS)
+
+
+def _set_levels(before: LogSettings) -> None:
+    if _logging and _settings.levels != before.levels:
+        for name in before.levels.keys() | _settings.levels.keys():
+            _logging.getLogger(name).setLevel(_settings.levels.get(name, _logging.NOTSET))
 
 
 def configure(settings: LogSettings) -> None:
     """Apply the logging settings of the run that is about to execute."""
     global _settings, _handled_by_caller
     before, _settings = _settings, settings
-    if settings.levels != before.levels:
-        for name in before.levels.keys() | settings.levels.keys():
-            logging.getLogger(name).setLevel(settings.levels.get(name, logging.NOTSET))
+    _set_levels(before)
     _handled_by_caller = {name for name, kind, _ in settings.handlers if kind != "NullHandler"}
     if settings.loguru or before.loguru:
         _loguru_forwarder().configure(settings.loguru)
@@ -87,7 +102,7 @@ def _effective_level(logger: logging.Logger) -> int:
         if owner.level:
             return min(owner.level, _settings.levels.get(owner.name, owner.level))
         owner = owner.parent
-    return logging.NOTSET
+    return 0
 
 
 def _call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
@@ -128,10 +143,10 @@ def _forward(record: logging.LogRecord) -> None:
             "exc_info": None,
         }
         if record.exc_info:
-            fields["exc_text"] = _truncate(logging.Formatter().formatException(record.exc_info))
+            fields["exc_text"] = _truncate(_logging.Formatter().formatException(record.exc_info))
         notify("log", fields)
     except Exception:
-        logging.Handler().handleError(record)
+        _logging.Handler().handleError(record)
 
 
 def _show_warning(

@@ -203,6 +203,8 @@ class WorkerEnvironment:
             if self._options.get(library, (None,))[0] != data:
                 self._options[library] = data, self._serializer.load(Payload(data))
             options |= self._options[library][1]
+        if not (self._by_imports or self._by_initializer.settings):
+            return options
         for changes in self._lasting_changes(with_loaded=False):
             options |= changes.settings.get(library, {})
         return {name: value for name, value in options.items() if value is not _DEFAULT}

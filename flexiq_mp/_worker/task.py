@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from flexiq_mp import _worker
-from flexiq_mp._ipc.messages import RunBatch, TaskSpec
+from flexiq_mp._ipc.messages import SALT, RunBatch, TaskSpec
 from flexiq_mp._ipc.progress_page import ProgressPage
 from flexiq_mp._model.memory import memory_definition
 from flexiq_mp._model.payloads import Block
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from flexiq_mp._worker.flatten import Flattener
 
 _STEP_KINDS = ("step", "fan_in", "reduce", "fold")
-SALT = "flexiq_mp:salt"  # a definition, in a run that has an initializer
 
 
 def file_tracker_for(spec: TaskSpec) -> FileTracker | None:

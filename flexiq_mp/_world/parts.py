@@ -4,11 +4,9 @@ A run has one part from its call, and one more whenever its items reach further.
 A part is plain data in `marshal`'s format, so reading one runs none of the user's code.
 """
 
-from __future__ import annotations
-
 import marshal
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from flexiq_mp._model.payloads import Payload
 from flexiq_mp._pickling.layout import require_intact
@@ -70,7 +68,7 @@ class Part(NamedTuple):
     plugins: list[str]
 
     @classmethod
-    def empty(cls) -> Part:
+    def empty(cls) -> Self:
         return cls({}, [], [], [], {}, [])
 
 

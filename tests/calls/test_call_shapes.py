@@ -15,7 +15,7 @@ from support import note, notes, run_script, wait_until
 
 import flexiq_mp as fq
 from flexiq_mp._platform import usable_cpus
-from flexiq_mp._runs.runtime import worker_count
+from flexiq_mp._pool.local import worker_count
 
 both_pools = pytest.mark.parametrize("workers", [None, 0])
 

@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from flexiq_mp._model.options import TaskOptions
 from flexiq_mp._model.records import ItemChunk, NodeKind, NodePlan, Role, RunKind
-from flexiq_mp._model.status import RunState
+from flexiq_mp._model.states import RunState
 from flexiq_mp._store import blocks, queries
 from flexiq_mp._store.database import Store
 

@@ -1,6 +1,7 @@
 """What a task finds in a worker that has just started."""
 
 import subprocess
+import sys
 import threading
 
 import pytest
@@ -9,22 +10,31 @@ from support import note, notes, run_script, wait_for_file, wait_until
 import flexiq_mp as fq
 from flexiq_mp._pool import local, reactor, supervisor
 
-SLOW_IMPORTS = "asyncio cloudpickle dataclasses hashlib inspect numpy psutil sqlite3 subprocess"
+SLOW_IMPORTS = "asyncio cloudpickle hashlib logging numpy pathlib psutil socket sqlite3 tempfile"
+ONLY_FOR_CALLERS = "dataclasses inspect json random subprocess flexiq_mp._api flexiq_mp._pool"
+NOT_FOR_PLAIN_CALLS = (
+    "_api.run _fingerprint.values _model.status _model.workflow _store.format _worker.task"
+)
+NEEDED_BY_SYSTEM = set() if sys.platform == "linux" else {"psutil", "socket", "tempfile", "random"}
 
 
-def test_a_fresh_worker_has_imported_nothing_slow():
+def test_a_plain_call_and_its_worker_import_nothing_slow():
     out, _ = run_script("""
         import sys
+        at_start = set(sys.modules)  # A `.pth` file may have imported anything.
         import flexiq_mp as fq
 
         def imported(_):
-            return list(sys.modules)
+            return sys.modules.keys() - at_start
 
         print(*fq.map(imported, [0], workers=1)[0])
+        print(*imported(0))
     """)
-    modules = set(out.split())
-    assert "flexiq_mp._worker.main" in modules
-    assert not modules & {*SLOW_IMPORTS.split(), "flexiq_mp._pool", "flexiq_mp._api"}
+    worker, caller = (set(line.split()) - NEEDED_BY_SYSTEM for line in out.splitlines())
+    assert "flexiq_mp._worker.main" in worker and "flexiq_mp._runs.manager" in caller
+    slow = SLOW_IMPORTS.split()
+    assert not worker & {*slow, *ONLY_FOR_CALLERS.split()}
+    assert not caller & {*slow, *(f"flexiq_mp.{name}" for name in NOT_FOR_PLAIN_CALLS.split())}
 
 
 def test_a_task_that_waits_for_all_other_threads_finds_none_of_ours():
@@ -37,15 +47,61 @@ def test_a_task_that_waits_for_all_other_threads_finds_none_of_ours():
     assert out == "[1]\n"
 
 
-def test_a_plain_call_imports_nothing_that_only_stored_runs_need():
+def test_the_collector_is_on_in_the_caller_and_in_workers():
     out, _ = run_script("""
-        import gc, sys
+        import gc
         import flexiq_mp as fq
 
         print(*fq.map(lambda _: gc.isenabled(), [0], workers=1), gc.isenabled())
-        print({"flexiq_mp._api.run", "flexiq_mp._fingerprint.values"} & set(sys.modules))
     """)
-    assert out == "True True\nset()\n"
+    assert out == "True True\n"
+
+
+def test_the_first_workers_start_before_the_engine_loads_and_end_if_it_does_not():
+    out, _ = run_script("""
+        import sys
+        import psutil
+        import flexiq_mp as fq
+
+        def count():
+            lines = [" ".join(child.cmdline()) for child in psutil.Process().children()]
+            return sum("flexiq_mp._worker.main" in line for line in lines)
+
+        class Interrupter:
+            def find_spec(self, name, *_):
+                if name == "flexiq_mp._coordinator":
+                    print(count())
+                    raise KeyboardInterrupt
+
+        sys.meta_path.insert(0, Interrupter())
+        try:
+            fq.map(abs, [-1, -2], workers=3)
+        except KeyboardInterrupt:
+            del sys.meta_path[0]
+            print(count(), fq.map(abs, [-1, -2], workers=3), count())
+    """)
+    assert out == "2\n0 [1, 2] 2\n"
+
+
+def test_logging_follows_the_caller_whichever_process_imports_it_first():
+    _, err = run_script("""
+        import sys
+        import flexiq_mp as fq
+
+        def log(text):
+            import logging
+
+            logging.getLogger("job").info("info %s", text)
+            logging.getLogger("job").warning("warning %s", text)
+
+        fq.map(log, ["first"], workers=1)
+        import logging
+
+        logging.basicConfig(level=logging.INFO, format="caller: %(message)s")
+        fq.map(abs, [0], workers=2)
+        fq.map(log, ["second"], workers=2)
+    """)
+    assert err.splitlines() == ["warning first", "caller: info second", "caller: warning second"]
 
 
 def test_workers_start_in_separate_turns(monkeypatch):

@@ -12,7 +12,8 @@ from flexiq_mp._display.html import markup
 from flexiq_mp._display.html.markup import GREEN, GREY, RED, STATE_COLOURS, escaped
 from flexiq_mp._display.text import pluralize
 from flexiq_mp._model.records import NodeKind
-from flexiq_mp._model.status import NodeState, NodeStatus
+from flexiq_mp._model.states import NodeState
+from flexiq_mp._model.status import NodeStatus
 
 _MAX_DRAWN, _MAX_LISTED = 30, 12
 _WIDTH, _HEIGHT, _COLUMN_GAP, _ROW_GAP, _MARGIN = 178, 68, 36, 14, 5

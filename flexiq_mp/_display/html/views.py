@@ -13,7 +13,8 @@ from flexiq_mp._display.html.graph import graph
 from flexiq_mp._display.html.markup import escaped, faint
 from flexiq_mp._display.html.timeline import child_name, timeline
 from flexiq_mp._display.text import duration, pluralize
-from flexiq_mp._model.status import Failure, NodeState, NodeStatus, RunStatus
+from flexiq_mp._model.states import NodeState
+from flexiq_mp._model.status import Failure, NodeStatus, RunStatus
 from flexiq_mp._model.workflow import Workflow
 from flexiq_mp._store.overview import ErrorGroup, Message, TimelineSegment
 

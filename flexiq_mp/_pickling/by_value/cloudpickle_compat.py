@@ -1,18 +1,16 @@
-"""Wraps all that we ask of cloudpickle: taking a function, a class or a standard object apart.
+"""Wraps all that we ask of cloudpickle: taking a class or a standard object apart.
 
 Its pickler is not used whole, because that overwrites live classes when it loads, and looks up
-every object's type in Python. We call its reducers. The layout of their answers is private, as are
-the two `_dynamic_*_reduce` functions, and only this module knows of them.
+every object's type in Python. We call its reducers. The layout of their answers is private, as is
+`_dynamic_class_reduce`, and only this module knows of them.
 
-It is imported on first use, as importable functions and plain data do without it.
+It is imported on first use, as functions and plain data do without it.
 """
 
 from __future__ import annotations
 
-import io
 from collections.abc import Callable
 from enum import Enum
-from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from flexiq_mp._pickling.reconstructors import Reduction
@@ -31,25 +29,11 @@ class ClassParts(NamedTuple):
     attributes: Namespace
 
 
-def _pickler() -> Any:
-    import cloudpickle
-
-    return cloudpickle.Pickler(io.BytesIO())
-
-
 def reduce_standard(obj: object, kind: type | None = None) -> Reduction:
     import cloudpickle
 
     make, arguments = cloudpickle.Pickler.dispatch_table[kind or type(obj)](obj)
     return make, arguments
-
-
-def function_parts(function: FunctionType) -> tuple[Namespace, list[ModuleType]]:
-    """Give a function's attributes, and the submodules it reaches as after `import xml.dom`."""
-    _, _, (attributes, slots), *_ = _pickler()._dynamic_function_reduce(function)
-    del slots["__globals__"], slots["__closure__"]
-    submodules = slots.pop("_cloudpickle_submodules")
-    return slots | attributes, submodules
 
 
 def class_parts(cls: type) -> ClassParts:

@@ -13,7 +13,7 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flexiq_mp._pickling import lazy_imports
-from flexiq_mp._pickling.by_value import cloudpickle_compat, hierarchy
+from flexiq_mp._pickling.by_value import hierarchy
 from flexiq_mp._pickling.origins import is_user_module, user_file
 from flexiq_mp._pickling.reconstructors import (
     ReconstructorCall,
@@ -41,7 +41,7 @@ class _Analysis(NamedTuple):
     marshalled: bytes
     source: str
     globals_read: tuple[str, ...]
-    with_inner_names: CodeType | None  # if inner functions use names that it does not
+    names: frozenset[str]  # of the globals and attributes, also those of inner functions
     lists_subclasses: bool
 
 
@@ -86,13 +86,12 @@ def _analyse(code: CodeType, filename: str) -> _Analysis:
     needed = [path[0] for path in global_paths(instructions)]
     needed += [each.argval for each in instructions if each.opname == "DELETE_GLOBAL"]
     last_line = max(end or 0 for each in codes for _, end, _, _ in each.co_positions())
-    names = tuple(dict.fromkeys(name for each in codes for name in each.co_names))
     linecache.checkcache(filename)
     return _Analysis(
         marshal.dumps(code),
         "".join(linecache.getlines(filename)[code.co_firstlineno - 1 : last_line]),
         tuple(dict.fromkeys(needed)),
-        code.replace(co_names=names) if len(names) > len(code.co_names) else None,
+        frozenset(name for each in codes for name in each.co_names),
         hierarchy.mentions_subclasses(code),
     )
 
@@ -173,10 +172,10 @@ def travels_by_value(module: str) -> bool:
 def globals_read(function: FunctionType) -> Namespace:
     """Give the current values of the globals that a function, or code nested in it, reads."""
     code, namespace = function.__code__, function.__globals__
-    names = _analyse(code, code.co_filename).globals_read
+    analysis = _analyse(code, code.co_filename)
+    names = analysis.globals_read
     if lazy_imports.ARE_POSSIBLE and not has_library_globals(function):
-        mentioned = {name for each in _nested(code) for name in each.co_names}
-        lazy_imports.resolve_all(namespace, names, mentioned)
+        lazy_imports.resolve_all(namespace, names, analysis.names)
         names = tuple(name for name in names if not lazy_imports.is_lazy(namespace.get(name)))
     return {name: namespace[name] for name in names if name in namespace}
 
@@ -189,18 +188,47 @@ def closure_of(function: FunctionType) -> Namespace:
     return values
 
 
-def _with_usable_annotations(function: FunctionType) -> FunctionType:
-    """Return the function, or a copy without annotations if they cannot be evaluated.
+def _attributes_of(function: FunctionType) -> Namespace:
+    """Give what a function has besides its code, globals and closure."""
+    try:
+        annotations = function.__annotations__
+    except NameError:  # From Python 3.14 they are evaluated here, and may be for a type checker.
+        annotations = {}
+    attributes = {
+        # Copies, or the pickle would depend on whether the code has these very strings.
+        "__name__": "".join(function.__name__),
+        "__qualname__": "".join(function.__qualname__),
+        "__annotations__": annotations,
+        "__kwdefaults__": function.__kwdefaults__,
+        "__defaults__": function.__defaults__,
+        "__module__": function.__module__,
+        "__doc__": function.__doc__,
+    }
+    for name, value in vars(function).items():
+        attributes["".join(name)] = value
+    if parameters := getattr(function, "__type_params__", ()):
+        attributes["__type_params__"] = parameters
+    return attributes
 
-    From Python 3.14, cloudpickle fails on annotations that only a type checker can resolve.
-    """
-    with suppress(NameError):
-        _ = function.__annotations__
-        return function
-    bare = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
-    for name in ("name", "qualname", "module", "doc", "defaults", "kwdefaults", "dict"):
-        setattr(bare, f"__{name}__", getattr(function, f"__{name}__"))
-    return bare
+
+def _submodules(function: FunctionType, analysis: _Analysis) -> list[ModuleType]:
+    """List the submodules that a function may reach through a package, as in `xml.dom`."""
+    values = [*map(function.__globals__.get, analysis.globals_read)]
+    if function.__closure__:
+        values += closure_of(function).values()
+    prefixes = [
+        f"{value.__name__}."
+        for value in values
+        if isinstance(value, ModuleType) and getattr(value, "__package__", None)
+    ]
+    if not prefixes:
+        return []
+    return [
+        module
+        for prefix in prefixes
+        for name, module in list(sys.modules.items())
+        if name.startswith(prefix) and analysis.names.issuperset(name[len(prefix) :].split("."))
+    ]
 
 
 def reduce_function(
@@ -227,12 +255,7 @@ def reduce_function(
         values[function.__name__] = function  # so that a task's own pickle calls find it
     if key and namespace.get("__package__"):
         values["__package__"] = namespace["__package__"]
-    attributes, submodules = cloudpickle_compat.function_parts(_with_usable_annotations(function))
-    if parameters := getattr(function, "__type_params__", ()):
-        attributes["__type_params__"] = parameters
-    if analysis.with_inner_names:  # cloudpickle looks for submodules in the outermost code only
-        probe = FunctionType(analysis.with_inner_names, namespace, closure=function.__closure__)
-        _, submodules = cloudpickle_compat.function_parts(probe)
+    attributes, submodules = _attributes_of(function), _submodules(function, analysis)
     subclasses = _subclass_calls(function, registry, values) if analysis.lists_subclasses else []
     if postponed is not None:
         postponed += (

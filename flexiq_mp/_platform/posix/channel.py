@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import _socket as socket  # `socket` adds only enums and file objects, and is slow to import.
 import contextlib
 import errno
 import mmap
 import os
-import socket
 import struct
 import sys
 from collections import deque

@@ -13,7 +13,6 @@ from __future__ import annotations
 import _posixsubprocess
 import os
 import posix
-import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -72,7 +71,7 @@ def adopt(inherited: int) -> int:
 
 def kill_own_group() -> None:
     """Kill this process, and the processes that it started in its own group."""
-    os.killpg(0, signal.SIGKILL)
+    os.killpg(0, 9)  # SIGKILL on every POSIX system; `signal` is slow to import
 
 
 def watch(lifeline: int) -> None:

@@ -43,7 +43,13 @@ class Settings:
         self._applied: Options = {}
 
     @classmethod
-    def of(cls, module: str, options: Mapping[str, Option], users: str = "") -> Settings:
+    def of(
+        cls,
+        module: str,
+        options: Mapping[str, Option],
+        users: str = "",
+        peek: Callable[[Any], object] | None = None,
+    ) -> Settings:
         defaults = {name: option.default for name, option in options.items()}
         return cls(
             module,
@@ -51,6 +57,7 @@ class Settings:
             lambda library, name, value: options[name].write(library, value),
             lambda _: defaults,
             users,
+            peek,
         )
 
     def changes(self) -> Options | None:

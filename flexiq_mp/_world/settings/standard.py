@@ -141,6 +141,7 @@ TABLE = {
             "digits of an int": accessors("get_int_max_str_digits", "set_int_max_str_digits", 4300),
             "switch interval": accessors("getswitchinterval", "setswitchinterval", 0.005),
         },
+        peek=lambda s: (s.getrecursionlimit(), s.get_int_max_str_digits(), s.getswitchinterval()),
     ),
     "warnings": Settings(
         "warnings", _read_filters, _write_filters, lambda _: {}, peek=attrgetter("filters")
@@ -157,6 +158,7 @@ TABLE = {
         "locale",
         {n: _locale_option(n) for n in ("LC_COLLATE", "LC_MONETARY", "LC_NUMERIC", "LC_TIME")},
         "*",
+        lambda locale: locale.setlocale(locale.LC_ALL),
     ),
     "csv": Settings.of(
         "csv",
