@@ -46,6 +46,7 @@ _DIE_ON_UNHANDLED_EXCEPTION = 0x400  # or a crash would wait behind a dialog
 # Whoever kills a process picks its exit code: Task Manager and `Popen.kill`, `os.kill`, psutil,
 # and PowerShell.
 _KILL_CODES = 1, 9, 15, 0xFFFF_FFFF
+_MAX_START_ATTEMPTS = 4
 _CRASHES = {
     0xC000_0005: "an access violation",
     0xC000_0006: "an error in reading a mapped file",
@@ -180,9 +181,17 @@ class Worker:
             start = f"sys.path[:] = {list(path)!a}; inherited = {handles[3:]}; lifeline = -1"
             script.write(f"{start}; {program}".encode())
             script.seek(0)
-            python, variables = _interpreter()
+            python, launcher = _interpreter()
+            variables = {**environment, **launcher}
             command = [python, *flags, "-c", "import sys; exec(sys.stdin.buffer.read())"]
-            self.process = _Process(command, {**environment, **variables}, handles, self._job)
+            # The call itself fails if the process is killed while it is being made.
+            for attempts_left in reversed(range(_MAX_START_ATTEMPTS)):
+                try:
+                    self.process = _Process(command, variables, handles, self._job)
+                    break
+                except OSError:
+                    if not attempts_left:
+                        raise
             on_error.pop_all()
 
     def kill(self) -> None:
