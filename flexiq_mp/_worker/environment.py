@@ -89,8 +89,10 @@ class WorkerEnvironment:
         os.chdir(context.cwd or self._own.cwd or ".")
         sys.path[:] = (self._own.path if context.path is None else context.path) or ()
         has_moved = (context.cwd, context.path) != (before.cwd, before.path)
-        if has_moved:
+        if has_moved and is_used:
             invalidate_caches()
+        elif has_moved:  # This is enough for a new worker, and spares it `importlib.metadata`.
+            sys.path_importer_cache.clear()
         is_local = context.cwd is not None
         fits = self.modules.adopt(world.sources, shares_files=is_local, has_moved=has_moved)
         new = self._environment

@@ -5,9 +5,10 @@ import sys
 import threading
 
 import pytest
-from support import note, notes, run_script, wait_for_file, wait_until
+from support import IS_WINDOWS, note, notes, run_script, wait_for_file, wait_until
 
 import flexiq_mp as fq
+from flexiq_mp._platform import spawn
 from flexiq_mp._pool import local, reactor, supervisor
 
 SLOW_IMPORTS = "asyncio cloudpickle hashlib logging numpy pathlib psutil socket sqlite3 tempfile"
@@ -135,10 +136,11 @@ def test_a_worker_that_is_slow_to_die_holds_up_no_other(monkeypatch):
         raise subprocess.TimeoutExpired("worker", timeout)
 
     is_dying = threading.Event()
+    process_class = spawn._Process if IS_WINDOWS else subprocess.Popen
     with fq.Executor(workers=2) as executor:
         with monkeypatch.context() as patch:
-            patch.setattr(subprocess.Popen, "wait", die_slowly)
-            patch.setattr(subprocess.Popen, "poll", lambda self: None)
+            patch.setattr(process_class, "wait", die_slowly)
+            patch.setattr(process_class, "poll", lambda self: None)
             hung = executor.submit_map(wait_for_file, ["never"], task_timeout=0.1)
             assert is_dying.wait(30)
             assert executor.submit(abs, -1).result(30) == 1 and hung.status().state == "running"
