@@ -147,10 +147,11 @@ class _Process:
             return self.wait(0)
         return None
 
-    def wait(self, timeout: float) -> int:
+    def wait(self, timeout: float | None = None) -> int:
         if self.returncode is None:
-            if _winapi.WaitForSingleObject(self.handle, int(timeout * 1000)):
-                raise subprocess.TimeoutExpired("worker", timeout)
+            milliseconds = _winapi.INFINITE if timeout is None else int(timeout * 1000)
+            if _winapi.WaitForSingleObject(self.handle, milliseconds):
+                raise subprocess.TimeoutExpired("worker", milliseconds / 1000)
             self.returncode = _winapi.GetExitCodeProcess(self.handle)
         return self.returncode
 
