@@ -66,7 +66,7 @@ def test_the_first_workers_start_before_the_engine_loads_and_end_if_it_does_not(
 
         def count():
             lines = [" ".join(child.cmdline()) for child in psutil.Process().children()]
-            return sum("flexiq_mp._worker.main" in line for line in lines)
+            return sum("import sys; " in line for line in lines)  # how a worker's command starts
 
         class Interrupter:
             def find_spec(self, name, *_):
