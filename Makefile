@@ -8,7 +8,7 @@ PYTEST = -m pytest -n $(JOBS) --dist worksteal
 QUICK_ON_WINDOWS = tests/systems tests/chaos tests/reruns/test_updates.py \
 	$(patsubst %,tests/calls/test_%.py,array_views csv futures map workflows) \
 	$(patsubst %,tests/faults/test_%.py,caller_signals clocks locks lost_files memory owners \
-		packs resume stalled_stores store_faults system unpickling worker_deaths) \
+		stalled_stores store_faults system unpickling worker_deaths) \
 	tests/reruns/test_files.py::test_own_and_shared_files \
 	tests/reruns/test_files.py::test_a_changed_shared_file_is_named_and_can_be_kept \
 	tests/faults/frozen/test_archive.py::test_its_runs_can_be_read
