@@ -130,7 +130,8 @@ class SpawnedWorker:
     def discard(self) -> None:
         """Kill a worker that no pool has taken."""
         self.worker.kill()
-        self.popen.wait()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.popen.wait(_POLL_SECONDS)
         self.close()
 
     def reset_after_fork(self) -> None:
@@ -148,6 +149,10 @@ class SpawnedWorker:
             theirs.callback(os.close, their_end)
             return our_end, their_end
 
+        # A daemon has closed 0 to 2, and there the worker's streams would replace what it inherits.
+        while (placeholder := os.open(os.devnull, os.O_RDWR)) <= 2:
+            theirs.callback(os.close, placeholder)
+        os.close(placeholder)
         self.channel, their_channel = channel.open_channel()
         for descriptor in their_channel:
             theirs.callback(os.close, descriptor)

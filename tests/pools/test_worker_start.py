@@ -11,18 +11,18 @@ import flexiq_mp as fq
 from flexiq_mp._platform import spawn
 from flexiq_mp._pool import local, reactor, supervisor
 
-SLOW_IMPORTS = "asyncio cloudpickle hashlib logging numpy pathlib psutil socket sqlite3 tempfile"
+SLOW_IMPORTS = "asyncio cloudpickle email hashlib logging numpy pathlib psutil socket sqlite3"
 ONLY_FOR_CALLERS = "dataclasses inspect json random subprocess flexiq_mp._api flexiq_mp._pool"
 NOT_FOR_PLAIN_CALLS = (
     "_api.run _fingerprint.values _model.status _model.workflow _store.format _worker.task"
 )
-NEEDED_BY_SYSTEM = set() if sys.platform == "linux" else {"psutil", "socket", "tempfile", "random"}
+NEEDED_BY_SYSTEM = set() if sys.platform == "linux" else {"psutil", "socket", "random"}
 
 
 def test_a_plain_call_and_its_worker_import_nothing_slow():
     out, _ = run_script("""
-        import sys
-        at_start = set(sys.modules)  # A `.pth` file may have imported anything.
+        import sys, traceback
+        at_start = set(sys.modules)  # What these and a `.pth` file import is not our choice.
         import flexiq_mp as fq
 
         def imported(_):
@@ -65,8 +65,7 @@ def test_the_first_workers_start_before_the_engine_loads_and_end_if_it_does_not(
         import flexiq_mp as fq
 
         def count():
-            lines = [" ".join(child.cmdline()) for child in psutil.Process().children()]
-            return sum("import sys; " in line for line in lines)  # how a worker's command starts
+            return len(psutil.Process().children())
 
         class Interrupter:
             def find_spec(self, name, *_):
