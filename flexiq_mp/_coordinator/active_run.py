@@ -199,7 +199,7 @@ class ActiveRun:
             )
         if node not in self._tasks:
             plan = node.plan
-            has_inputs = plan.kind.has_children and (plan.inputs or plan.folds)
+            has_inputs = plan.kind.has_children and plan.inputs
             caps = [
                 sys.maxsize if follower.plan.max_children is None else follower.plan.max_children
                 for follower in node.followers

@@ -89,9 +89,10 @@ CREATE TABLE code (
     PRIMARY KEY (run, kind, name)
 ) WITHOUT ROWID;
 
+-- Format 2 has further roles: see `Role`.
 CREATE TABLE spans (
     node INTEGER NOT NULL REFERENCES nodes ON DELETE CASCADE,
-    role INTEGER NOT NULL,                  -- 0 items, 1 results, 2 parts, -1 a reduce's totals
+    role INTEGER NOT NULL,                  -- 0 items, 1 results, 2 parts
     start INTEGER NOT NULL,
     stop INTEGER NOT NULL,
     origin INTEGER NOT NULL,                -- the index of the parcel's first value

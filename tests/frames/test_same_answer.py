@@ -187,6 +187,15 @@ def test_engine_on_rows_and_columns():
     each_seed(PANDAS_SEEDS, check)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_engine_gives_rows_one_dtype_wherever_they_are_cut():
+    import pandas as pd
+
+    frame = pd.DataFrame({"a": [1] + [None] * 600, "b": 2}, dtype="Int64").astype(object)
+    frame = frame.apply(lambda column: pd.Categorical(column, [1, 2]))
+    assert_same_outcome(lambda **kw: frame.apply(lambda row: str(row.dtype), axis=1, **kw))
+
+
 def test_engine_on_raw_arrays():
     def check(seed):
         frame, fn = pandas_frame(seed), random.Random(seed).choice(RAW_FUNCTIONS)

@@ -84,7 +84,7 @@ def test_slots_are_only_where_the_options_allow(workers, tmp_path, capsys, optio
         special = workers.add(threads, name="special", resources={"GPU": 1})
         wait_until(lambda: len(notes(tmp_path / "started")) == 2)
         assert workers.held() == [special.address] * 2
-        assert executor.stats().workers == 2
+        wait_until(lambda: executor.stats().workers == 2)  # once the new worker is counted
         (tmp_path / "go").touch()
         assert run.result() == list(range(6))
 
@@ -171,9 +171,13 @@ def test_a_group_is_only_halved_when_it_takes_workers_with_it(workers, tmp_path)
     worker = workers.add()
     with fq.Executor(pool=workers.new_pool()) as executor:
         run = executor.submit_map(work, range(12), batch_size=4)
-        for count in range(1, 6):
-            wait_until(lambda count=count: count_fatal_calls() == count)
-            worker.loop.add_callback(cut_connections, worker)  # To the pool, the machine has died.
+        # A loss counts only once the group was alone on the machine, so their number may vary.
+        cuts = 0
+        while not run.status().state.is_final:
+            wait_until(lambda cuts=cuts: count_fatal_calls() > cuts or run.status().state.is_final)
+            if count_fatal_calls() > cuts:
+                cuts += 1
+                worker.loop.add_callback(cut_connections, worker)  # To the pool, it has died.
         results = run.result(on_error="collect")
     assert isinstance(results.pop(5).exception, fq.WorkerCrashedError)
     assert results == [x for x in range(12) if x != 5]

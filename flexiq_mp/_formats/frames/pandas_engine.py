@@ -61,10 +61,11 @@ class ApplyForm(Form):
         self._labels = frame.index if axis else frame.columns
         self.total, self.unit = len(self._labels), "row" if axis else "column"
         self.adapter = SeriesRowAdapter
+        self._rows = _with_one_row_type(self._frame) if axis else None
 
     def piece(self, start: int, stop: int) -> Packed:
         if self._axis:
-            return SeriesRows(LIBRARY.name, LIBRARY.slice(self._frame, start, stop))
+            return SeriesRows(LIBRARY.name, LIBRARY.slice(self._rows, start, stop))
         return Objects([self._frame.iloc[:, at] for at in range(start, stop)])
 
     def label(self, index: int) -> object:
@@ -104,6 +105,19 @@ class RawForm(Form):
         # NumPy would cut all strings to the length of the first, and pandas prevents that so.
         following = (np.array(x, object) if isinstance(x, str) else x for x in results)
         return np.apply_along_axis(partial(next, following), self._axis, self._array)
+
+
+def _with_one_row_type(frame: Any) -> Any:
+    """Return the frame, or the same rows in a form whose dtype is the same in every slice.
+
+    pandas takes all rows' dtype from the first, which is another if an integer category is missing.
+    """
+    columns = (column for _, column in frame.items())
+    has_gaps = any(isinstance(x.dtype, pd.CategoricalDtype) and x.hasnans for x in columns)
+    if has_gaps and isinstance(kind := frame.iloc[0].dtype, np.dtype) and kind.kind in "iubf":
+        values = frame.values
+        return frame._constructor(values, frame.index, frame.columns).__finalize__(frame)
+    return frame
 
 
 def _refuse_dropped(dropped: list[int]) -> None:
