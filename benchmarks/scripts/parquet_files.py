@@ -146,7 +146,16 @@ def flexiq(tool: str, work: Work) -> Iterator[Convert]:
         yield functools.partial(fq.map_rows, work.of_row, workers=WORKERS, store="job.db")
 
 
-PEERS = {"tuned Pool": tuned_pool, "Dask": dask_frame, "Daft": daft_frame}
+@contextmanager
+def plain_loop(work: Work) -> Iterator[Convert]:
+    def run(source: Path, target: Path) -> None:
+        rows = map(work.of_row, pq.read_table(source).to_pylist())
+        pq.write_table(pa.Table.from_pylist(list(rows)), target)
+
+    yield run
+
+
+PEERS = {"serial": plain_loop, "tuned Pool": tuned_pool, "Dask": dask_frame, "Daft": daft_frame}
 
 
 def digest_of_rows(path: Path, key: str, *, may_reorder: bool) -> str:

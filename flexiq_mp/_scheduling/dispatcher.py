@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from flexiq_mp._model import fold_tree
 from flexiq_mp._model.options import DEFAULT_QUEUE, SCAN_QUEUE, TaskOptions, Throttle
 from flexiq_mp._model.ranges import Span
 from flexiq_mp._scheduling.backlog import Backlog, Rank
@@ -263,6 +264,12 @@ class Dispatcher:
         head = self._next_of(running.parent)
         if head is None or running.overran or not running.request.sizer.is_quick(self.round_trip):
             return False
+        # A whole range cannot be shared, so the last ones go to whichever slot is free first.
+        waiting = head[1].waiting
+        if head[1].folds and 0 < len(waiting) < 2 * self.slot_count * fold_tree.RANGE:
+            start = waiting.first[0]
+            if start == fold_tree.subtree_at(start)[0]:
+                return False
         rival = self._next_parent()
         rival_head = self._next_of(rival) if rival else None
         return head[1].sizer.is_quick(self.round_trip) and not (
