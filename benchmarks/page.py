@@ -35,6 +35,7 @@ DATA = {
     "values-reviews": ("tuned Pool", "pandas"),
     "groups-customers": ("tuned Pool", "pandas"),
     "jsonl-a": ("tuned Pool", "dask.bag"),
+    "parquet-a": ("tuned Pool", "Dask"),
     "light-csv-a": (None, "serial"),
     "light-csv-b": (None, "serial"),
     "word-count-a": ("tuned Pool", "dask.bag"),
