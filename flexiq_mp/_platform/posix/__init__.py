@@ -106,7 +106,9 @@ def nameless_file(folder: str | None = None, mode: int = 0o600) -> int:
     if folder is None:
         import tempfile
 
-        with tempfile.TemporaryFile() as file:
+        # Without `dir` it sets `tempfile.tempdir`, which would look like a change by the caller.
+        usual = _temporary_folder()
+        with tempfile.TemporaryFile(dir=usual if os.access(usual, os.W_OK) else None) as file:
             return os.dup(file.fileno())
     path = os.path.join(folder, f".flexiq-mp-{os.urandom(8).hex()}")
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)  # which a clone keeps
