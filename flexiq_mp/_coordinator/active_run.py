@@ -58,6 +58,7 @@ class ActiveRun:
         self.busy_nodes: set[Node] = set()
         self.events: list[ResultEvent] = []  # for the consumer, after the next commit
         self.parked: list[ReadyRange] = []  # while the store is written on another thread
+        self.behind_folds: list[ReadyRange] = []  # while a `reduce` has too many results to fold
         self.error: BaseException | None = None
         self.age: int | None = None  # its place in line, from a backlog until its first offer
         self.withdraws_all = False  # also what workers hand back later
@@ -70,6 +71,13 @@ class ActiveRun:
     @property
     def only_node(self) -> Node:
         return next(iter(self.tracker.nodes.values()))
+
+    def is_folding_behind(self, slots: int) -> bool:
+        """Tell whether this is a `reduce` whose results come faster than they are folded."""
+        node = self.only_node
+        if node.folder is None or node not in self.requests:
+            return False
+        return node.folder.fold.unfolded > self.requests[node].sizer.max_unfolded(slots)
 
     def add_items(self, chunk: ItemChunk) -> None:
         self.job.definitions += chunk.definitions.items()

@@ -186,6 +186,7 @@ class Engine:
     def turn(self, *, dispatch: bool = True) -> None:
         for run in list(self._dirty):
             self._mark_dirty(run)
+            self._keep_pace_with_folds(run)
         for run in self.runs.values() if self._committing else ():
             if run.store in self._committing:
                 self._park(run)  # Items may have come back from a worker, or be due for a retry.
@@ -239,9 +240,20 @@ class Engine:
         return spans
 
     def _park(self, run: ActiveRun) -> None:
-        for node, request in run.requests.items():
-            spans = self._dispatcher.withdraw(request, 0, sys.maxsize)
-            run.parked += [ReadyRange(node, span) for span in spans]
+        for node in run.requests:
+            run.parked += self._take_out_of_line(run, node)
+
+    def _keep_pace_with_folds(self, run: ActiveRun) -> None:
+        """Hold a `reduce`'s items back while `combine` is behind, or results fill the disk."""
+        if run.is_folding_behind(self._dispatcher.slot_count):
+            run.behind_folds += self._take_out_of_line(run, run.only_node)
+        elif run.behind_folds:
+            ready, run.behind_folds = run.behind_folds, []
+            self._offer(run, ready)
+
+    def _take_out_of_line(self, run: ActiveRun, node: Node) -> list[ReadyRange]:
+        spans = self._dispatcher.withdraw(run.requests[node], 0, sys.maxsize)
+        return [ReadyRange(node, span) for span in spans]
 
     def _timing(self, assignment: Assignment, batch: Batch, outcome: BatchResult) -> BatchTiming:
         """Return the time that a batch has taken since its last outcome."""

@@ -38,6 +38,18 @@ class FoldPlan:
     def is_done(self) -> bool:
         return self._totals.get(0, 0) == self._count
 
+    @property
+    def unfolded(self) -> int:
+        """How many values wait for nothing but a task that is planned or running."""
+        count = 0
+        for start, _ in self.tasks.values():
+            reached = self._totals.get(start, start)
+            if reached in self._values:
+                count += max(
+                    0, min(subtree_at(start)[1], self._values.around(reached)[1]) - reached
+                )
+        return count
+
     def take_new_tasks(self) -> list[int]:
         new, self._new = self._new, []
         return new

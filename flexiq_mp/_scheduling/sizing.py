@@ -12,6 +12,7 @@ _MIN_SHARE, _MAX_SMALLEST_BATCH_SECONDS = 0.01, 0.004
 _MIN_PATIENCE_SECONDS = 0.015
 _MAX_FOLDED_SECONDS = 1.0  # all of which a crash would cost
 MIN_FOLDED_ITEMS, MAX_FOLDED_BYTES = 256, 8 << 20
+_UNFOLDED_BYTES_PER_SLOT, _MIN_UNFOLDED_PER_SLOT = 64 << 20, 2
 MAX_TRIAL_ITEMS, TRIAL_SECONDS = 16, 0.002
 _SERVICE_SECONDS, _MAX_ROUND_SECONDS = 0.0003, 0.04
 _PAUSE_SHARE, _MAX_UNREAD_BYTES = 0.05, 64 << 10
@@ -82,6 +83,11 @@ class BatchSizer:
         seconds = count * (self.seconds_per_item or _MAX_FOLDED_SECONDS + 1)
         limit = _MAX_FOLDED_SECONDS if 2 * waiting >= slots * (stop - first) else self.target
         return count if start == first and seconds <= limit else min(size, count)
+
+    def max_unfolded(self, slots: int) -> int:
+        """Return how many of a `reduce`'s results may wait for `combine` before its items do."""
+        affordable = int(_UNFOLDED_BYTES_PER_SLOT / self.bytes_per_item)
+        return slots * max(_MIN_UNFOLDED_PER_SLOT, affordable)
 
     def is_quick(self, round_trip: float) -> bool:
         """Whether a batch will be over so soon that another may wait behind it."""

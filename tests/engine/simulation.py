@@ -75,6 +75,7 @@ def small_fold_tree(monkeypatch):
         monkeypatch.setattr(fold_tree, name, value)
     monkeypatch.setattr(folding, "_MIN_TOTALS_TO_MERGE", 2)
     monkeypatch.setattr(sizing, "MIN_FOLDED_ITEMS", 2)
+    monkeypatch.setattr(sizing, "_UNFOLDED_BYTES_PER_SLOT", 1)
     for module in (folding, active_run):
         monkeypatch.setattr(module, "TASK_BYTES", 8)
 

@@ -15,6 +15,7 @@ from flexiq_mp import Throttle
 from flexiq_mp._coordinator.commands import AddItems
 from flexiq_mp._model.options import TaskOptions
 from flexiq_mp._model.records import ItemChunk, NodeKind, NodePlan, Role, RunKind
+from flexiq_mp._scheduling import folding, sizing
 from flexiq_mp._store import blocks, queries, totals
 from flexiq_mp._store.claims import Claim
 from flexiq_mp._store.database import Store
@@ -92,3 +93,28 @@ def test_the_total_is_the_fold_trees_whatever_happens(monkeypatch):
         assert sorted(trial.succeeded) == list(range(trial.count)), seed
         assert len(trial.store.read(blocks.spans, node.key, Role.TOTALS)) <= 1, seed
         assert trial.skips or not trial.store.read(blocks.spans, node.key, Role.RESULTS), seed
+
+
+def test_items_wait_while_combine_is_behind_and_go_on_after_it(monkeypatch):
+    monkeypatch.setattr(folding, "TASK_BYTES", 8)
+    monkeypatch.setattr(sizing, "_UNFOLDED_BYTES_PER_SLOT", 40)
+    store, count = Store(), 300
+    sim = Simulation(store, {"default": Throttle()}, 3, 0)
+    plan = NodePlan("map", NodeKind.MAP, TaskOptions(), folds=True)
+    items = ItemChunk([block_of(0, [*range(count)])], True)
+    session = sim.submit("r", RunKind.REDUCE, [plan], [items])
+    ran = most_unfolded = reached = 0
+    while sim.turn() or not session.has_ended:
+        batches = {slot: sim.pool.held[slot][0].batch for slot in sim.pool.busy}
+        # A fold task ends only when no item is left running.
+        slot = min(batches, key=lambda at: (batches[at].task.kind == "fold", batches[at].start))
+        if batches[slot].task.kind == "fold":
+            sim.report(slot, ["ok"], lambda batch, _: folded(batch), final=True, seconds=1)
+            reached = batches[slot].inputs[0].stop
+        else:
+            sim.report(slot, ["ok"], lambda _, index: index, final=True, seconds=1)
+            ran += 1
+        most_unfolded = max(most_unfolded, ran - reached)
+    assert ran == count and most_unfolded < 50
+    node = store.read(queries.load_summary, session.claim.run).nodes[0]
+    assert total_in(store.read(totals.whole, node.key)) == [*range(count)]
