@@ -53,7 +53,7 @@ class Call:
         self._options = options
         self._manager, self._own_store = options.manager()
         if self._manager.runtime and options.run_id is None:
-            self._manager.runtime.expect(expected)
+            self._manager.runtime.start_first_workers(expected)
         self._builder = RunBuilder(self._manager.mode, options.run_id, setup=options.setup)
         self._driver: MapDriver | None = None
 

@@ -18,7 +18,7 @@ from flexiq_mp._pool.protocol import Batch, PoolRun
 from flexiq_mp._scheduling import sizing
 from flexiq_mp._scheduling.dispatcher import Assignment
 from flexiq_mp._scheduling.folding import TASK_BYTES
-from flexiq_mp._scheduling.nodes import Folder, Node
+from flexiq_mp._scheduling.nodes import FoldNode, Node
 from flexiq_mp._scheduling.throttle import Request
 from flexiq_mp._scheduling.tracker import ReadyRange, Tracker
 from flexiq_mp._store import blocks, file_notes, queries, totals
@@ -75,9 +75,9 @@ class ActiveRun:
     def is_folding_behind(self, slots: int) -> bool:
         """Tell whether this is a `reduce` whose results come faster than they are folded."""
         node = self.only_node
-        if node.folder is None or node not in self.requests:
+        if node.fold_node is None or node not in self.requests:
             return False
-        return node.folder.fold.unfolded > self.requests[node].sizer.max_unfolded(slots)
+        return node.fold_node.fold.unfolded > self.requests[node].sizer.max_unfolded(slots)
 
     def add_items(self, chunk: ItemChunk) -> None:
         self.job.definitions += chunk.definitions.items()
@@ -118,8 +118,8 @@ class ActiveRun:
         """The batch for an assignment, cut short if its items are large, or at a block's end."""
         node: Node = assignment.request.owner[1]
         start, stop = assignment.start, assignment.stop
-        is_alone = assignment.claim.is_alone or is_only_slot
-        if isinstance(node, Folder):
+        is_alone = assignment.reservation.is_alone or is_only_slot
+        if isinstance(node, FoldNode):
             return self._fold_batch(node, start, is_alone)
         items: list[Block] = []
         first, last = subtree_at(start)
@@ -142,7 +142,7 @@ class ActiveRun:
             steal_after = sizing.TRIAL_SECONDS
         return Batch(
             self.job,
-            self._task(node, asks_memory=assignment.claim.allowance is not None),
+            self._task(node, asks_memory=assignment.reservation.allowance is not None),
             start,
             stop,
             items,
@@ -150,19 +150,19 @@ class ActiveRun:
             steal_after,
             assignment.is_trial,
             groups and groups.within(start, stop),
-            assignment.claim.allowance,
+            assignment.reservation.allowance,
             is_alone,
             is_folded and stop - start >= sizing.MIN_FOLDED_ITEMS,
         )
 
-    def _fold_batch(self, folder: Folder, number: int, is_alone: bool) -> Batch:
-        start, stop = folder.fold.tasks[number]
-        role = Role.ITEMS if folder.node.plan.source else Role.RESULTS
+    def _fold_batch(self, fold_node: FoldNode, number: int, is_alone: bool) -> Batch:
+        start, stop = fold_node.fold.tasks[number]
+        role = Role.ITEMS if fold_node.node.plan.source else Role.RESULTS
         budget = TASK_BYTES if stop <= subtree_at(start)[1] else sys.maxsize
-        found, stop = self._read(totals.inputs, folder.key, role, (start, stop), budget)
-        folder.fold.shorten(number, stop)
-        task = self._task(folder, asks_memory=False)
-        inputs = [_to_fold(found, start, stop, folder.node.plan.source or "")]
+        found, stop = self._read(totals.inputs, fold_node.key, role, (start, stop), budget)
+        fold_node.fold.shorten(number, stop)
+        task = self._task(fold_node, asks_memory=False)
+        inputs = [_to_fold(found, start, stop, fold_node.node.plan.source or "")]
         steal_after = sizing.TARGET_SECONDS  # for a batch that waits behind it
         return Batch(self.job, task, number, number + 1, [], inputs, steal_after, is_alone=is_alone)
 
@@ -192,7 +192,7 @@ class ActiveRun:
         return self._read(queries.code, self.key, "function", name)[name]
 
     def _task(self, node: Node, *, asks_memory: bool) -> TaskSpec:
-        if node not in self._tasks and isinstance(node, Folder):
+        if node not in self._tasks and isinstance(node, FoldNode):
             self._tasks[node] = TaskSpec(
                 next(_keys),
                 self.job.spec.key,
@@ -253,7 +253,7 @@ def _folds_results(node: Node) -> bool:
 
 
 def _to_fold(found: Sequence[Block], start: int, stop: int, step: str = "") -> NodeResults:
-    """`step` is the one whose values these are, unless they are the node's own results."""
+    """Wrap blocks as a fold's input. `step` gave the values, unless they are the node's own."""
     _require_intact(found)
     return NodeResults(step, True, start, stop, found, (), (), ErrorRecord("", ""))
 

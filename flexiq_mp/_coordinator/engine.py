@@ -26,7 +26,7 @@ from flexiq_mp._model.records import BatchTiming, Reuse
 from flexiq_mp._model.states import RunState
 from flexiq_mp._pool.protocol import Batch, BatchResult, Pool
 from flexiq_mp._scheduling.dispatcher import Assignment, Dispatcher
-from flexiq_mp._scheduling.nodes import Folder, Node
+from flexiq_mp._scheduling.nodes import FoldNode, Node
 from flexiq_mp._scheduling.sizing import round_seconds
 from flexiq_mp._scheduling.throttle import Request
 from flexiq_mp._scheduling.tracker import ReadyRange
@@ -151,12 +151,12 @@ class Engine:
             assignment.request.demand.asked.update([outcome.needs])
         if outcome.out_of_memory_at is not None and self._read_memory:
             killed = batch.group_of(outcome.out_of_memory_at)
-            self._dispatcher.memory.note_kill(assignment.claim, killed)
+            self._dispatcher.memory.note_kill(assignment.reservation, killed)
         if fatal := outcome.fatal:
-            run.tracker.fail_node(node.node if isinstance(node, Folder) else node, fatal)
+            run.tracker.fail_node(node.node if isinstance(node, FoldNode) else node, fatal)
         if ran:
             timing, now = self._timing(assignment, batch, outcome), self._wall_clock()
-            if isinstance(node, Folder):
+            if isinstance(node, FoldNode):
                 fatal = outcomes.record_fold(run, node, outcome, timing, now)
             else:
                 outcomes.record(run, node, outcome, timing, now, self._dispatcher.round_trip)
@@ -229,7 +229,7 @@ class Engine:
             if not (request := run.request_for(node)).closed:
                 due = retry_at and self._clock() + node.wait_left(span[0], self._wall_clock())
                 # Values take room until they are folded, so that goes before all older items.
-                is_fold = isinstance(node, Folder)
+                is_fold = isinstance(node, FoldNode)
                 self._dispatcher.add(request, span, due, next(self._fold_ages) if is_fold else age)
 
     def _withdraw(self, run: ActiveRun, start: int, stop: int) -> list[Span]:
@@ -294,7 +294,7 @@ class Engine:
         return assignments
 
     def _pause_after(self, assignments: list[Assignment]) -> float:
-        """A turn costs more with many slots. If none was found idle, let their reports gather."""
+        """Return how long reports may gather. A turn costs more with many slots, all busy."""
         busy = self._dispatcher.busy
         if len(busy) < _MIN_SLOTS_TO_PAUSE or any(busy[a.slot][0] is a for a in assignments):
             return 0.0
@@ -307,7 +307,7 @@ class Engine:
             is_on_trial = assignment.is_trial and not assignment.overran  # too brief to record
             if self._dispatcher.busy[assignment.slot][0] is assignment and not is_on_trial:
                 node = assignment.request.owner[1]
-                if not isinstance(node, Folder):
+                if not isinstance(node, FoldNode):
                     running[node].append((assignment.start, assignment.stop))
                 elif node.node.plan.source:
                     running[node.node] = [(0, 1)]
@@ -396,7 +396,7 @@ class Engine:
             run.batches[assignment] = batch
             self._assignments[batch] = assignment
             self._pool.send(assignment.slot, batch)
-            if assignment.claim.stops_idle_workers:
+            if assignment.reservation.stops_idle_workers:
                 self._pool.stop_idle_workers()
         return is_whole
 

@@ -102,7 +102,7 @@ class Coordinator:
         return self._dispatcher.slot_count
 
     def sessions(self) -> list[RunSession]:
-        """Those that have not ended, started or not."""
+        """List the sessions that have not ended, started or not."""
         return [*self._engine.runs.copy(), *self._unstarted.copy()]
 
     def check_usable(self) -> None:
@@ -174,7 +174,7 @@ class Coordinator:
     def _note_stop(
         self, command: commands.Stop | commands.Close, session: RunSession | None
     ) -> None:
-        """A commit that waits for a locked store reads this, and gives up."""
+        """Note when a stop was asked for, so that a commit stops waiting for a locked store."""
         if _is_cancel(command):
             return  # It has to be recorded, so it waits for the lock in any case.
         is_for_all = isinstance(command, commands.Close) and command.interrupt
@@ -197,7 +197,7 @@ class Coordinator:
     def _execute(
         self, command: RunCommand | Command, session: RunSession | None, reply: Reply | None
     ) -> None:
-        """A command that fails ends its own run, and never the coordinator."""
+        """Carry out a command. One that fails ends its own run, and never the coordinator."""
         if session and self._must_postpone(command, session):
             self._postponed.setdefault(session, []).append((command, reply))
             return
@@ -212,7 +212,7 @@ class Coordinator:
             self._answers.append((reply, (answer, failure)))
 
     def _must_postpone(self, command: RunCommand | Command, session: RunSession) -> bool:
-        """To load a run while its store is written on another thread would stall all the others."""
+        """Tell whether a command must wait for a late commit. To load its run would stall all."""
         is_immediate = isinstance(command, commands.Enqueue | commands.Stop) and not _is_cancel(
             command
         )

@@ -8,7 +8,7 @@ from flexiq_mp._model.payloads import ErrorRecord
 from flexiq_mp._model.records import BatchTiming
 from flexiq_mp._pool.protocol import Batch, BatchResult
 from flexiq_mp._scheduling.dispatcher import Assignment
-from flexiq_mp._scheduling.nodes import Folder, Node
+from flexiq_mp._scheduling.nodes import FoldNode, Node
 
 
 def measure(assignment: Assignment, batch: Batch, outcome: BatchResult, ran: int) -> None:
@@ -48,12 +48,12 @@ def record(
 
 
 def record_fold(
-    run: ActiveRun, folder: Folder, outcome: BatchResult, timing: BatchTiming, now: float
+    run: ActiveRun, fold_node: FoldNode, outcome: BatchResult, timing: BatchTiming, now: float
 ) -> ErrorRecord | None:
     """Record a fold task's outcome. Return its error if it is out of attempts."""
     for block in outcome.results:
-        run.tracker.add_total(folder, block, timing)
-    for fault in map(folder.with_place, outcome.faults):
-        if run.tracker.add_fold_fault(folder, fault, timing, now):
+        run.tracker.add_total(fold_node, block, timing)
+    for fault in map(fold_node.with_place, outcome.faults):
+        if run.tracker.add_fold_fault(fold_node, fault, timing, now):
             return fault.error
     return None

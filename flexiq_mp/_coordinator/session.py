@@ -46,7 +46,7 @@ class Output(Protocol):
     """Where the text goes that a run's tasks write."""
 
     def write(self, stream: int, text: str) -> None:
-        """Never blocks."""
+        """Pass on text for stdout (1) or stderr (2), without blocking."""
 
     def is_backed_up(self) -> bool: ...
 

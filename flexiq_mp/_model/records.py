@@ -31,6 +31,8 @@ def repr_values(values: Mapping[str, object]) -> dict[str, str]:
 
 
 class RunKind(StrEnum):
+    """What a run was made by: a map, a file job, a `reduce` or a workflow."""
+
     MAP = "map"
     CSV = "csv"
     REDUCE = "reduce"
@@ -40,6 +42,8 @@ class RunKind(StrEnum):
 
 @stored_name
 class NodeKind(StrEnum):
+    """How a node gets its items, and calls its function on them."""
+
     MAP = "map"
     STARMAP = "starmap"
     CALLS = "calls"  # futures, where each item brings its function
@@ -102,6 +106,8 @@ class NodePlan(NamedTuple):
 
 
 class NodeProgress(NamedTuple):
+    """A node's state and counts, which the store keeps in its row."""
+
     state: NodeState = NodeState.PENDING
     total: int = 0
     sealed: bool = False  # no further items will come
@@ -109,9 +115,8 @@ class NodeProgress(NamedTuple):
     failed: int = 0
     attempts: int = 0
     error: ErrorRecord | None = None
-    parts: int | str | None = (
-        None  # how many the result has or why it has none; or flattened values
-    )
+    # How many parts a producer's result has, or why it has none; or the count of flattened values.
+    parts: int | str | None = None
     released: Sequence[tuple[int, int]] = ()  # delivered, and dropped from the store
     running: Sequence[tuple[int, int]] = ()
 
@@ -125,6 +130,8 @@ class AttemptCounts(NamedTuple):
 
 
 class NodeRecord(NamedTuple):
+    """A node as the store has it, with all that a tracker is built from."""
+
     key: int
     plan: NodePlan
     progress: NodeProgress
@@ -137,6 +144,8 @@ class NodeRecord(NamedTuple):
 
 
 class RunRecord(NamedTuple):
+    """A run as the store has it."""
+
     key: int
     id: str
     kind: RunKind
@@ -191,6 +200,8 @@ def joined_chunks(chunks: Sequence[ItemChunk]) -> ItemChunk:
 
 
 class RunSpec(NamedTuple):
+    """All that a new run is stored with, apart from its items."""
+
     id: str
     kind: RunKind
     name: str
@@ -211,11 +222,15 @@ class BatchTiming(NamedTuple):
 
 
 class ItemsAdded(NamedTuple):
+    """A map gets more items."""
+
     node: int
-    feed: ItemChunk
+    chunk: ItemChunk
 
 
 class BlocksAdded(NamedTuple):
+    """A node gets results, or the parts of a producer's result."""
+
     node: int
     role: Role
     blocks: Sequence[Block]
@@ -223,6 +238,8 @@ class BlocksAdded(NamedTuple):
 
 
 class AttemptFailed(NamedTuple):
+    """An attempt at an item has failed."""
+
     node: int
     fault: FailedAttempt
     attempt: int
@@ -259,6 +276,8 @@ class FoundIndexed(NamedTuple):
 
 
 class ResultInvalidated(NamedTuple):
+    """The result at this index is dropped, as its consumer cannot use it."""
+
     node: int
     at: int
 
@@ -280,11 +299,15 @@ class FailedRequeued(NamedTuple):
 
 
 class NodeChanged(NamedTuple):
+    """A node's state or counts have changed."""
+
     node: int
     progress: NodeProgress
 
 
 class RunChanged(NamedTuple):
+    """The run's state has changed."""
+
     state: RunState
     error: ErrorRecord | None = None
     summary: Mapping[str, Any] | None = None

@@ -30,7 +30,7 @@ class _Defaults:
         self.lock = threading.RLock()
         # By worker count. An earlier one lasts while a call or `last_run()` needs it.
         self.managers: weakref.WeakValueDictionary[int, RunManager] = weakref.WeakValueDictionary()
-        self.inline: RunManager | None = None
+        self.inline: RunManager | None = None  # only keeps it in `managers`
         self.warm: RunManager | None = None
         self.workers = 0
 

@@ -57,9 +57,8 @@ class _Writes:
         self._outputs: set[str] = set()
         self._moved: dict[str, bool] = {}  # whether a folder was put there, and not taken away
         self._edits: defaultdict[str, list[Write]] = defaultdict(list)
-        self._unread: defaultdict[str, dict[int, int]] = defaultdict(
-            dict
-        )  # sessions, with their ends
+        # By folder: the sessions that left it unread, with their ends.
+        self._unread: defaultdict[str, dict[int, int]] = defaultdict(dict)
         for write in sorted(writes, key=attrgetter("session", "noted_at")):
             path = scope.absolute(write.path)
             if write.kind == EDIT:

@@ -235,7 +235,7 @@ class RunManager:
         return session
 
     def scan(self, scans: Iterable[Scan]) -> Iterator[Scanned]:
-        """Be the `Scanner` of this store's runs. Only local workers share the caller's files."""
+        """Yield the scans' results, from the pool if it is local and so shares our files."""
         runtime = self.runtime
         if runtime is None or runtime.is_inline or runtime.is_remote:
             yield from scan_here(scans)

@@ -38,7 +38,7 @@ class ReadAhead:
             self._item_bytes = size / (blocks[-1].stop - blocks[0].start)
 
     def note_results(self, event: ResultEvent, stored_result_bytes: float) -> None:
-        """Results that were reused count as a batch that took no time."""
+        """Learn the pace from an event. Reused results count as a batch that took no time."""
         reused = sum(stop - start for start, stop in event.reused)
         self._batch_size = max(reused, self._batch_size or 0) if reused else event.batch_size
         if self._counts_results:

@@ -64,7 +64,7 @@ def with_edits(record: RunRecord, stored: Mapping[str, Payload]) -> dict[str, Pa
 
 
 def _world_of_format_1(record: RunRecord) -> Part:
-    """Such a run has only the paths of its modules."""
+    """Build the world of a run of format 1, which has only the paths of its modules."""
     from flexiq_mp._world import sources
 
     world, settings = parts.merge([]), record.settings

@@ -78,7 +78,7 @@ class Resumer:
         self._tally = Tally()
 
     def is_same_kind(self) -> bool:
-        """False if the stored run is of another kind, and may be thrown away."""
+        """Tell whether the stored run is of the call's kind. If not, it may be deleted."""
         if self._new and self._stored.kind is not self._new.kind:
             self._changed(f"it is a {self._stored.kind} run, and this is a {self._new.kind} run")
         return not self._has_changed
@@ -129,7 +129,7 @@ class Resumer:
         return self._has_changed and self._on_change == "restart"
 
     def _changed(self, what: str, *, is_input: bool = False) -> None:
-        """Note a difference, or raise. An update takes only changes of input in its stride."""
+        """Note a difference, or raise. An update accepts only changes of input."""
         if self._on_change == "error" or (self._on_change == "update" and not is_input):
             update = "on_change='update' to run only what has changed, " if is_input else ""
             raise RunMismatchError(

@@ -88,7 +88,7 @@ class Runtime:
         if self.coordinator:
             self.coordinator.send(command)
 
-    def expect(self, items: int) -> None:
+    def start_first_workers(self, items: int) -> None:
         """Before the first run, start its workers while the caller is still preparing it."""
         if self._is_new:
             self._is_new = False
@@ -173,7 +173,7 @@ def _stop_everything() -> None:
 
 
 def _reset_after_fork() -> None:
-    """This releases claims, so it runs after the hook of `run_locks`, which is imported first."""
+    """End the parent's sessions. This releases claims, so it follows the hook of `run_locks`."""
     for coordinator in _coordinators.take_all():
         coordinator.reset_after_fork()
 

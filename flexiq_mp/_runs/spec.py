@@ -249,10 +249,11 @@ class RunBuilder:
         fold: tuple[Any, ...] | None = None,
         skips: bool = False,
     ) -> RunBuilder:
-        """`result_affecting` has the options of a file job that decide its results.
+        """Describe a run that calls `fn` on each item.
 
-        With several `iterables`, each item is a tuple of as many arguments. A `reduce` gives its
-        `fold` as `Fold.of` takes it, and says if it `skips` failed items.
+        `result_affecting` has the options of a file job that decide its results. With several
+        `iterables`, each item is a tuple of as many arguments. A `reduce` gives its `fold` as
+        `Fold.of` takes it, and says if it `skips` failed items.
         """
         check_callable("fn", fn)
         name, kwargs = name_of(fn), self._setup.kwargs if self._setup else {}
@@ -300,7 +301,7 @@ class RunBuilder:
         return self._finish(RunKind.REDUCE if fold else run_kind, name, [plan])
 
     def for_calls(self) -> RunBuilder:
-        """For futures: the run has no function, since each item brings its own."""
+        """Describe a run of futures. It has no function, since each item brings its own."""
         self.serializer.streams.is_for_futures = True
         self._functions["calls"] = Payload(b"")
         return self._finish(

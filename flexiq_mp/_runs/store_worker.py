@@ -24,9 +24,8 @@ OnEnd = Callable[[str, RunState, str | None], object]  # takes a run's id, state
 _MIN_POLL_SECONDS, _POLL_SECONDS = 0.002, 0.1
 _POLL_SHARE = 0.05  # of the time, however long the line of requests is
 _RUNS_PER_SLOT = 4
-_SERVED_KEY = (
-    1 << 40
-)  # No run has it. One of the store's workers claims it, to show that it is there.
+# No run has this key. One of the store's workers claims it, to show that it is there.
+_SERVED_KEY = 1 << 40
 
 
 class _Submission(NamedTuple):
@@ -114,7 +113,7 @@ class StoreWorker:
         return sum(parent.running for parent in self._runtime.stats().parents) < self._runtime.slots
 
     def _claim_up_to(self, most: int, deadline: float) -> None:
-        """A run that outranks a claimed one is claimed whatever the count."""
+        """Claim runs until there are `most`, and beyond that any that outranks a claimed one."""
         while self._line and time.monotonic() < deadline:
             if len(self._claimed) >= most and self._line[0].rank >= max(self._claimed_ranks):
                 return

@@ -27,7 +27,7 @@ def stored_serializer(
 
 
 def check_stored_step(session: RunSession, node: int) -> Reuse:
-    """Be a session's `check_step`, with the serializer that can read its values."""
+    """Return which of a step's old results hold, using a serializer that can read its values."""
     from flexiq_mp._runs.step_checks import check_step
 
     claim = session.claim

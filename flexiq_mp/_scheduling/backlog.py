@@ -27,7 +27,7 @@ class Backlog:
         heapq.heappush(self._lines[open_files is not None], (*rank, key, open_files))
 
     def forget(self, key: object, *, is_waiting: bool) -> None:
-        """The run has ended."""
+        """Drop a run that has ended."""
         self._open_files.pop(key, None)
         if is_waiting:
             self._cancelled.add(key)

@@ -14,7 +14,7 @@ from flexiq_mp._model import fold_tree
 from flexiq_mp._model.options import DEFAULT_QUEUE, SCAN_QUEUE, TaskOptions, Throttle
 from flexiq_mp._model.ranges import Span
 from flexiq_mp._scheduling.backlog import Backlog, Rank
-from flexiq_mp._scheduling.memory import Admission, Claim
+from flexiq_mp._scheduling.memory import Admission, Reservation
 from flexiq_mp._scheduling.throttle import Parent, Receiver, Request
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Assignment:
     slot: int
     start: int
     stop: int
-    claim: Claim
+    reservation: Reservation
     is_trial: bool = False
     overran: bool = False
 
@@ -150,14 +150,14 @@ class Dispatcher:
         for slot, held in self.busy.items():
             if len(held) == 1 and slot in offered and self._may_follow(held[0]):
                 _, request, index = self._first_item(held[0].parent)
-                if claim := self.memory.admit_behind(request.demand, index, slot):
-                    made.append(self._assign(held[0].parent, claim))
+                if reservation := self.memory.admit_behind(request.demand, index, slot):
+                    made.append(self._assign(held[0].parent, reservation))
         return made
 
     def account(
         self, batch: Assignment, ran: int, completed: int, returned: Sequence[Span]
     ) -> None:
-        """`ran` items have an outcome, and `returned` ones are to run elsewhere."""
+        """Note that `ran` items have an outcome, and put the `returned` ones back in line."""
         parent, request = batch.parent, batch.request
         receiver = self.receiver_of(parent.queue)
         receiver.needs_offer = True
@@ -173,7 +173,7 @@ class Dispatcher:
     def finish(self, batch: Assignment) -> None:
         held = self.busy[batch.slot]
         held.remove(batch)
-        self.memory.release(batch.claim, batch.start - batch.claim.index)
+        self.memory.release(batch.reservation, batch.start - batch.reservation.index)
         if not held:
             del self.busy[batch.slot]
             batch.parent.running -= 1
@@ -208,9 +208,9 @@ class Dispatcher:
         while idle and (parent := self._next_parent(first)):
             first = None
             rank, request, index = self._first_item(parent)
-            if claim := self.memory.admit(request.demand, index, idle):
-                idle.remove(claim.slot)
-                made.append(self._assign(parent, claim))
+            if reservation := self.memory.admit(request.demand, index, idle):
+                idle.remove(reservation.slot)
+                made.append(self._assign(parent, reservation))
                 continue
             if self.held is None:
                 self.held, self._held_parent = request, parent
@@ -276,8 +276,8 @@ class Dispatcher:
             rival_head and rival_head[0] < head[0]
         )
 
-    def _assign(self, parent: Parent, claim: Claim) -> Assignment:
-        receiver, slot = self.receivers[parent.queue], claim.slot
+    def _assign(self, parent: Parent, reservation: Reservation) -> Assignment:
+        receiver, slot = self.receivers[parent.queue], reservation.slot
         head = self._next_of(parent)
         assert head is not None
         rank, request = head
@@ -290,8 +290,8 @@ class Dispatcher:
             size = min(size, -(-parent.capacity // parent.concurrency))
         elif request.folds:
             size = request.sizer.size_to_fold(size, request.waiting.first[0], waiting, slots)
-        span = self._take(parent, request, request.demand.max_batch(claim.index, size))
-        batch = Assignment(request, rank, parent, slot, *span, claim, is_trial)
+        span = self._take(parent, request, request.demand.max_batch(reservation.index, size))
+        batch = Assignment(request, rank, parent, slot, *span, reservation, is_trial)
         parent.assigned += span[1] - span[0]
         parent.running += slot not in self.busy
         self.busy.setdefault(slot, []).append(batch)

@@ -1,7 +1,7 @@
 """Decides whether memory allows a batch to start. It is given readings, and takes none itself.
 
-Each running batch has a *claim*: the private bytes that its worker is expected to reach. What a
-worker has yet to take of its claim is its *growth*. A batch starts if its growth fits in the
+Each running batch has a *reservation*: the private bytes that its worker is expected to reach.
+What a worker has yet to take of that is its *growth*. A batch starts if its growth fits in the
 *spare* memory, which is most of the free memory less the growth of all others.
 
 With 1,000 MB free, 900 are spare. A batch that needs 500 starts, and leaves 400, so a second one
@@ -36,9 +36,7 @@ class Demand:
         self.is_per_item = options.memory == PER_ITEM
         self.asked: dict[int, int] = {}  # by index: what the `memory` function said in a worker
         self.alone = IndexSet()  # the items that were killed for lack of memory
-        self.learned = (
-            0  # the peak of a worker's private bytes that the next item is likely to have
-        )
+        self.learned = 0  # the likely peak of a worker's private bytes during the next item
         self._peaks: list[int] = []
 
     def learn(self, peak: int, items: int) -> None:
@@ -66,7 +64,7 @@ class Demand:
 
 
 @dataclass(eq=False, slots=True)
-class Claim:
+class Reservation:
     """The memory that is set aside for one batch."""
 
     demand: Demand
@@ -86,7 +84,7 @@ class Claim:
 
 
 class Admission:
-    """Keeps the claims of a pool's batches. Until it has a reading, memory has no limit.
+    """Keeps the reservations of a pool's batches. Until a reading, memory has no limit.
 
     One batch may always run. The first item that does not fit in a turn is *held*. Later ones may
     overtake it only with memory that it will not need, so it starts once the earlier batches end.
@@ -97,7 +95,7 @@ class Admission:
         self.free: float = math.inf
         self._spare: float = math.inf
         self._private: dict[int, int] = {}
-        self._claims: dict[int, list[Claim]] = {}  # by slot
+        self._reservations: dict[int, list[Reservation]] = {}  # by slot
         self._growth: dict[int, int] = {}  # by slot
         self._slot_count = 1
         self._now = 0.0
@@ -113,7 +111,7 @@ class Admission:
         """When a reading is due, if one is needed at all."""
         if self._is_holding and self._is_stale:
             return min(self._due_at, self._read_at + max(_MIN_INTERVAL, self._interval / 10))
-        return self._due_at if self._claims or self._needs_reading else None
+        return self._due_at if self._reservations or self._needs_reading else None
 
     @property
     def is_surely_holding(self) -> bool:
@@ -132,13 +130,13 @@ class Admission:
 
     def observe(self, reading: MemoryReading, now: float) -> None:
         self.free, self._private = reading.free, dict(reading.private)
-        for slot, (running, *_) in self._claims.items():
+        for slot, (running, *_) in self._reservations.items():
             private = self._private.get(slot, 0)
             running.peak = max(running.peak, private)
             running.demand.learn_from_running(private)
             if private > NEW_WORKER_BYTES:
                 running.base = min(running.base, private)
-        self._growth = {slot: self._growth_of(slot) for slot in self._claims}
+        self._growth = {slot: self._growth_of(slot) for slot in self._reservations}
         self._spare = _USABLE_SHARE * self.free - sum(self._growth.values())
         by_free = min(self.free / _BYTES_PER_INTERVAL_SECOND, _MAX_INTERVAL)
         self._interval = max(_MIN_INTERVAL, by_free, len(self._private) * _INTERVAL_PER_WORKER)
@@ -149,98 +147,102 @@ class Admission:
         self._is_holding, self._room_to_overtake = False, math.inf
         self._slot_count, self._now = slot_count, now
 
-    def admit(self, demand: Demand, index: int, idle: Sequence[int]) -> Claim | None:
-        """Claim memory in one of the idle slots for a batch that starts at `index`, if it fits."""
-        claim = self._draft(demand, index, idle[0])
-        growth = self._added_growth(claim)
+    def admit(self, demand: Demand, index: int, idle: Sequence[int]) -> Reservation | None:
+        """Reserve memory in an idle slot for a batch that starts at `index`, if it fits."""
+        reservation = self._draft(demand, index, idle[0])
+        growth = self._added_growth(reservation)
         if not self._fits(growth):  # A worker that has kept memory needs less of the free.
-            claim = self._draft(demand, index, max(idle, key=lambda at: self._private.get(at, 0)))
-            growth = self._added_growth(claim)
-        if not self._claims:
-            if claim.is_alone or growth > self._spare:
-                claim.stops_idle_workers = self._is_worth_stopping_others(claim)
+            reservation = self._draft(
+                demand, index, max(idle, key=lambda at: self._private.get(at, 0))
+            )
+            growth = self._added_growth(reservation)
+        if not self._reservations:
+            if reservation.is_alone or growth > self._spare:
+                reservation.stops_idle_workers = self._is_worth_stopping_others(reservation)
             if self._due_at < self._now:  # A short call is over before any reading.
                 self._due_at = self._now + self._interval
-        elif claim.is_alone or self._runs_alone or not self._fits(growth):
+        elif reservation.is_alone or self._runs_alone or not self._fits(growth):
             if not self._is_holding:
-                self._hold(math.inf if claim.is_alone or self._runs_alone else growth)
+                self._hold(math.inf if reservation.is_alone or self._runs_alone else growth)
             return None
-        return self._grant(claim, growth)
+        return self._grant(reservation, growth)
 
-    def admit_behind(self, demand: Demand, index: int, slot: int) -> Claim | None:
-        """Claim memory for a batch that is to follow the one that runs in a slot, if it fits."""
-        claim = self._draft(demand, index, slot)
-        growth = self._added_growth(claim)
-        if self._is_holding or claim.is_alone or self._runs_alone or not self._fits(growth):
+    def admit_behind(self, demand: Demand, index: int, slot: int) -> Reservation | None:
+        """Reserve memory for a batch that is to follow the one in a slot, if it fits."""
+        reservation = self._draft(demand, index, slot)
+        growth = self._added_growth(reservation)
+        if self._is_holding or reservation.is_alone or self._runs_alone or not self._fits(growth):
             return None
-        return self._grant(claim, growth)
+        return self._grant(reservation, growth)
 
-    def note_kill(self, claim: Claim, span: Span) -> None:
+    def note_kill(self, reservation: Reservation, span: Span) -> None:
         """Have an item or a group run alone, since its worker was killed for lack of memory."""
-        claim.demand.alone.add(*span)
-        self._was_killed_alone = claim.is_alone
+        reservation.demand.alone.add(*span)
+        self._was_killed_alone = reservation.is_alone
         self._due_at, self._needs_reading = 0.0, True
 
-    def release(self, claim: Claim, items: int) -> None:
-        """Give up the claim of a batch that has ended with outcomes for so many items."""
-        slot, demand = claim.slot, claim.demand
-        self._claims[slot].remove(claim)
+    def release(self, reservation: Reservation, items: int) -> None:
+        """Give up the reservation of a batch that has ended with outcomes for so many items."""
+        slot, demand = reservation.slot, reservation.demand
+        self._reservations[slot].remove(reservation)
         self._spare += self._growth.pop(slot)
-        if self._claims[slot]:
+        if self._reservations[slot]:
             self._growth[slot] = self._growth_of(slot)
             self._spare -= self._growth[slot]
         else:
-            del self._claims[slot]
+            del self._reservations[slot]
         if items:
-            demand.learn(claim.peak, items)
-            demand.asked.pop(claim.index, None)
+            demand.learn(reservation.peak, items)
+            demand.asked.pop(reservation.index, None)
         self._is_stale, self._runs_alone = True, False
-        if claim.declared > self.free / 16:  # or the next claim would count it as its worker's base
+        if reservation.declared > self.free / 16:  # or it would count as its worker's base
             self._due_at, self._needs_reading = 0.0, True
 
-    def _draft(self, demand: Demand, index: int, slot: int) -> Claim:
-        running = self._claims.get(slot)
+    def _draft(self, demand: Demand, index: int, slot: int) -> Reservation:
+        running = self._reservations.get(slot)
         base = running[0].base if running else self._private.get(slot, NEW_WORKER_BYTES)
-        claim = Claim(demand, index, slot, base, demand.declared)
-        claim.is_alone = index in demand.alone
+        reservation = Reservation(demand, index, slot, base, demand.declared)
+        reservation.is_alone = index in demand.alone
         if demand.is_per_item and self.free < math.inf:
             # Small items run without asking first, as all slots together can afford this much.
             small = min(self.free / (8 * self._slot_count), self._spare, self._room_to_overtake)
             asked = demand.asked.get(index)
-            claim.declared = max(asked or 0, int(small), 0)
-            claim.allowance = Allowance(claim.declared, asked is not None or claim.is_alone)
-        return claim
+            reservation.declared = max(asked or 0, int(small), 0)
+            reservation.allowance = Allowance(
+                reservation.declared, asked is not None or reservation.is_alone
+            )
+        return reservation
 
-    def _added_growth(self, claim: Claim) -> int:
-        slot = claim.slot
-        return max(0, claim.target - self._private.get(slot, 0) - self._growth.get(slot, 0))
+    def _added_growth(self, reservation: Reservation) -> int:
+        slot = reservation.slot
+        return max(0, reservation.target - self._private.get(slot, 0) - self._growth.get(slot, 0))
 
     def _growth_of(self, slot: int) -> int:
-        target = max(claim.target for claim in self._claims[slot])
+        target = max(reservation.target for reservation in self._reservations[slot])
         return max(0, target - self._private.get(slot, 0))
 
     def _fits(self, growth: int) -> bool:
         return growth <= max(self._spare, 0) and growth <= self._room_to_overtake
 
-    def _grant(self, claim: Claim, growth: int) -> Claim:
-        self._claims.setdefault(claim.slot, []).append(claim)
-        self._growth[claim.slot] = self._growth.get(claim.slot, 0) + growth
+    def _grant(self, reservation: Reservation, growth: int) -> Reservation:
+        self._reservations.setdefault(reservation.slot, []).append(reservation)
+        self._growth[reservation.slot] = self._growth.get(reservation.slot, 0) + growth
         self._spare -= growth
         self._room_to_overtake -= growth
-        self._runs_alone = claim.is_alone
-        claim.has_overtaken = self._is_holding
-        return claim
+        self._runs_alone = reservation.is_alone
+        reservation.has_overtaken = self._is_holding
+        return reservation
 
     def _hold(self, growth: float) -> None:
         """Hold an item, and work out what would be left beside it once the earlier batches end."""
         to_be_freed = sum(
             self._growth[slot] + max(0, self._private.get(slot, 0) - running.base) * _USABLE_SHARE
-            for slot, (running, *_) in self._claims.items()
+            for slot, (running, *_) in self._reservations.items()
             if not running.has_overtaken
         )
         self._is_holding = True
         self._room_to_overtake = self._spare + to_be_freed - growth if growth < math.inf else -1
 
-    def _is_worth_stopping_others(self, claim: Claim) -> bool:
-        others = sum(self._private.values()) - self._private.get(claim.slot, 0)
-        return others > self.free / 4 or (claim.is_alone and self._was_killed_alone)
+    def _is_worth_stopping_others(self, reservation: Reservation) -> bool:
+        others = sum(self._private.values()) - self._private.get(reservation.slot, 0)
+        return others > self.free / 4 or (reservation.is_alone and self._was_killed_alone)

@@ -34,7 +34,7 @@ class Node:
         self.below_failure = False
         self.needs_check = record.needs_check
         self.is_indexed = False
-        self.folder: Folder | None = None
+        self.fold_node: FoldNode | None = None
         self.restore(record)
 
     def restore(self, record: NodeRecord) -> None:
@@ -54,11 +54,9 @@ class Node:
         self.attempt_counts = {
             at: each for at, each in record.attempt_counts.items() if at not in self.settled
         }
-        self.held_from: int | None = (
-            None  # where the range starts whose last items are on their way
-        )
+        self.held_from: int | None = None  # the start of a range whose last items are to come
         if self.plan.folds:
-            self.folder = Folder(self, record)
+            self.fold_node = FoldNode(self, record)
 
     def progress(self) -> NodeProgress:
         return NodeProgress(
@@ -82,13 +80,13 @@ class Node:
         if not self.sealed or len(self.settled) < self.total:
             return False
         is_stuck = self.failed and self.plan.on_error == "raise"
-        return bool(is_stuck or not (self.folder and self.folder.is_needed))
+        return bool(is_stuck or not (self.fold_node and self.fold_node.is_needed))
 
     @property
     def ready_count(self) -> int:
         """How many of its items may run. A group waits until it is whole."""
-        if self.folder and self.plan.source:  # Its one item returns the total.
-            return 0 if self.folder.is_needed else self.total
+        if self.fold_node and self.plan.source:  # Its one item returns the total.
+            return 0 if self.fold_node.is_needed else self.total
         size = self.plan.options.batch_size
         if self.held_from is not None and not size:
             return self.held_from
@@ -104,7 +102,7 @@ class Node:
 
     @property
     def may_run(self) -> bool:
-        """Its condition, once every predecessor has settled."""
+        """Whether its condition holds, once every predecessor has settled."""
         if self.plan.condition == "on_success":
             return all(node.state is NodeState.COMPLETED for node in self.before)
         return self.plan.condition == "always" or self.below_failure
@@ -162,7 +160,7 @@ class Node:
         return [(span, 0.0) for span in ready] + [((at, at + 1), due) for at, due in delayed]
 
 
-class Folder(Node):
+class FoldNode(Node):
     """The fold tasks of a `reduce`'s node. They run as items do, but only their totals are stored.
 
     They fold a map's results, or the items of a workflow's step.

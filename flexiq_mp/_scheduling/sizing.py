@@ -57,7 +57,7 @@ class BatchSizer:
         self.bytes_per_item = max(result_bytes / items, self.bytes_per_item / 4, 1.0)
 
     def forget(self) -> None:
-        """A batch overran, so the next item is measured on its own."""
+        """Have the next item measured on its own, as a batch overran."""
         self.seconds_per_item = None
 
     def full_size(self, round_trip: float) -> int:
@@ -67,7 +67,7 @@ class BatchSizer:
         return max(1, int(min(by_time, MAX_BYTES / self.bytes_per_item, MAX_ITEMS)))
 
     def size(self, waiting: int, slots: int, round_trip: float) -> int:
-        """Near the end batches shrink, so that the slots finish together."""
+        """Return the next batch's size. It shrinks near the end, so the slots finish together."""
         if self.seconds_per_item is None:
             size, self.trial = self.trial or 1, 0
             return size

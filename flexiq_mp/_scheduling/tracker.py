@@ -11,7 +11,7 @@ from flexiq_mp._model.payloads import Block, DeadLetter, ErrorRecord, FailedAtte
 from flexiq_mp._model.ranges import Span
 from flexiq_mp._model.records import BatchTiming, Change, ItemChunk, Reuse, Role, RunRecord
 from flexiq_mp._model.states import NodeState, RunState
-from flexiq_mp._scheduling.nodes import Folder, Node
+from flexiq_mp._scheduling.nodes import FoldNode, Node
 
 
 class ReadyRange(NamedTuple):
@@ -92,13 +92,13 @@ class Tracker:
             node.total = chunk.blocks[-1].stop
             if chunk.reuse:
                 node.reuse(chunk.reuse)
-        if node.folder:
+        if node.fold_node:
             waits = chunk.more_follows and not chunk.last and subtree_at(node.total)[0]
             node.held_from = max(start, waits) if waits else None
             for low, high, _, _ in chunk.reuse.results if chunk.reuse else ():
-                node.folder.fold.add_values(low, high)
+                node.fold_node.fold.add_values(low, high)
             if node.sealed:
-                node.folder.fold.seal(node.total)
+                node.fold_node.fold.seal(node.total)
             self._offer_folds(node)
         self._offers += [ReadyRange(node, x) for x in node.settled.gaps(start, node.ready_count)]
         self._check(node)
@@ -114,7 +114,7 @@ class Tracker:
             self._set_state(RunState.RUNNING)
 
     def add_parts(self, node: Node, parts: Sequence[Block] | str) -> None:
-        """A producer's result as items, or the reason why it cannot be fanned out."""
+        """Take a producer's result as items, or the reason why it cannot be fanned out."""
         if isinstance(parts, str):
             node.parts = parts
         else:
@@ -129,15 +129,15 @@ class Tracker:
                 offsets = value_offsets(block.payload.data)
                 count = offsets[block.stop - block.origin] - offsets[block.start - block.origin]
                 node.parts = int(node.parts or 0) + count
-        if node.folder and not node.plan.source:
+        if node.fold_node and not node.plan.source:
             for start, stop, _, payload in blocks:
-                node.folder.fold.add_values(start, stop, payload.size, is_total=payload.is_total)
+                node.fold_node.fold.add_values(start, stop, payload.size, is_total=payload.is_total)
             self._offer_folds(node)
         self._check(node)
 
-    def add_total(self, folder: Folder, block: Block, timing: BatchTiming) -> None:
+    def add_total(self, fold_node: FoldNode, block: Block, timing: BatchTiming) -> None:
         """Take a fold task's result."""
-        node, (start, stop) = folder.node, folder.fold.finish(block.start)
+        node, (start, stop) = fold_node.node, fold_node.fold.finish(block.start)
         total = Block(start, stop, start, block.payload)
         self._changes.append(records.TotalsReplaced(node.key, total, timing))
         if node.plan.source:
@@ -148,12 +148,12 @@ class Tracker:
         self._check(node)
 
     def add_fold_fault(
-        self, folder: Folder, fault: FailedAttempt, timing: BatchTiming, now: float
+        self, fold_node: FoldNode, fault: FailedAttempt, timing: BatchTiming, now: float
     ) -> bool:
         """Take a fold task's failed attempt. True if that was its last, which fails the node."""
-        node, (attempt, retry_at) = folder.node, folder.record_failure(fault, now)
+        node, (attempt, retry_at) = fold_node.node, fold_node.record_failure(fault, now)
         if retry_at is not None:
-            self._offers.append(ReadyRange(folder, (fault.at, fault.at + 1), retry_at))
+            self._offers.append(ReadyRange(fold_node, (fault.at, fault.at + 1), retry_at))
         elif not node.plan.source:
             self.fail_node(node, fault.error._replace(pickled=None))
         elif not node.settled:
@@ -171,8 +171,8 @@ class Tracker:
         if retry_at is not None:
             self._offers.append(ReadyRange(node, (fault.at, fault.at + 1), retry_at))
             return None
-        if node.folder and node.plan.on_error == "skip":
-            node.folder.fold.add_values(fault.at, fault.at + 1)
+        if node.fold_node and node.plan.on_error == "skip":
+            node.fold_node.fold.add_values(fault.at, fault.at + 1)
             self._offer_folds(node)
         self._check(node)
         return DeadLetter(fault.at, fault.error, attempt)
@@ -188,7 +188,7 @@ class Tracker:
         self._changes.append(records.Dropped(node.key, Role.ITEMS, fresh, within))
 
     def release(self, node: Node, span: Span) -> None:
-        """Nobody will ask for these items or their outcomes again."""
+        """Drop items and their outcomes, which nobody will ask for again."""
         node.released.add(*span)
         node.settled.add(*span)
         for role in (Role.ITEMS, Role.RESULTS):
@@ -196,7 +196,7 @@ class Tracker:
         self._check(node)
 
     def fail_node(self, node: Node, error: ErrorRecord) -> None:
-        """No item of the node can run."""
+        """Fail a node of which no item can run."""
         if not node.state.is_final:
             node.error = error
             self._settle([(node, NodeState.FAILED)])
@@ -245,7 +245,7 @@ class Tracker:
                 self.awaits_consumer or not node.is_exhausted
             ):
                 node.state = NodeState.RUNNING
-            if node.folder and node.folder.has_outdated_totals:
+            if node.fold_node and node.fold_node.has_outdated_totals:
                 self._changes.append(records.TotalsReplaced(node.key))
             if stored.progress.running:
                 self._touched[node] = None
@@ -281,7 +281,7 @@ class Tracker:
             node.total, node.sealed = count, True
             self._record(node, records.Expanded(node.key, source.record()))
             if node.plan.folds:
-                node.folder = Folder(node, node.record()._replace(values_to_fold=count))
+                node.fold_node = FoldNode(node, node.record()._replace(values_to_fold=count))
             return True
         reason = count if isinstance(count, str) else f"it has more than max_children={cap} items"
         verb = "reduce" if node.plan.folds else "fan out"
@@ -290,8 +290,10 @@ class Tracker:
         return False
 
     def _offer_folds(self, node: Node) -> None:
-        if (folder := node.folder) and folder.is_needed:
-            self._offers += [ReadyRange(folder, (n, n + 1)) for n in folder.fold.take_new_tasks()]
+        if (fold_node := node.fold_node) and fold_node.is_needed:
+            self._offers += [
+                ReadyRange(fold_node, (n, n + 1)) for n in fold_node.fold.take_new_tasks()
+            ]
 
     def _end_of(self, node: Node) -> NodeState | None:
         if self.awaits_consumer or node.needs_check or not node.is_exhausted:

@@ -35,13 +35,13 @@ class Claim:
         self._token = object()
 
     def create(
-        self, new: RunSpec, feeds: Sequence[ItemChunk], *, served: bool, is_brief: bool = False
+        self, new: RunSpec, chunks: Sequence[ItemChunk], *, served: bool, is_brief: bool = False
     ) -> None:
         """Create a run with its first items, and claim it in the same transaction.
 
         A run `is_brief` if it has a random id, starts now, and is likely to be deleted at its end.
         """
-        if is_brief and self.store.can_hold_runs and (held := UnwrittenRun.of(new, feeds)):
+        if is_brief and self.store.can_hold_runs and (held := UnwrittenRun.of(new, chunks)):
             self.try_take(held.key)
             self.store.unwritten[held.key] = held
             return
@@ -57,8 +57,8 @@ class Claim:
             # Before the commit, or someone could see the run without an owner.
             if not self.store.owners.claim(self.run, self._token):
                 raise RunBusyError("a live process still runs a deleted store of this name")
-            if feeds:
-                runs.add_items(tx, self.run, feeds)
+            if chunks:
+                runs.add_items(tx, self.run, chunks)
 
         self.store.write(create_and_lock)
 

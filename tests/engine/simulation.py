@@ -152,11 +152,11 @@ class Simulation:
             in_background=lambda *steps: self.commits.append(steps),
         )
 
-    def submit(self, run_id, kind, plans, feeds=(), settings=None):
+    def submit(self, run_id, kind, plans, chunks=(), settings=None):
         functions = dict.fromkeys([fold_tree.FOLD, *(plan.name for plan in plans)], Payload(b""))
         claim = Claim(self.store)
         new = RunSpec(run_id, kind, run_id, settings or {}, plans, functions, {}, {}, {})
-        claim.create(new, feeds, served=False)
+        claim.create(new, chunks, served=False)
         return self.load(claim)
 
     def load(self, claim, requeue_failed=False):

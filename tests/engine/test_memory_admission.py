@@ -67,7 +67,7 @@ class Machine:
             self.readings += 1
             memory.observe(MemoryReading(LIMIT - sum(private.values()), private), self.now)
         for batch in self.dispatcher.plan(self.slots, self.now):
-            if batch.claim.stops_idle_workers:
+            if batch.reservation.stops_idle_workers:
                 self.kept = {at: n for at, n in self.kept.items() if at in self.dispatcher.busy}
         for slot in list(self.dispatcher.busy):
             self._start_next(slot)
@@ -82,10 +82,12 @@ class Machine:
         batch = self.dispatcher.busy[slot][0]
         if slot in self.running:
             return
-        (sizes, seconds), allowance = batch.request.owner, batch.claim.allowance
+        (sizes, seconds), allowance = batch.request.owner, batch.reservation.allowance
         size = sizes[batch.start]
         self.kept.setdefault(slot, WORKER)
-        is_covered = not allowance or (allowance.covers_first and batch.start == batch.claim.index)
+        is_covered = not allowance or (
+            allowance.covers_first and batch.start == batch.reservation.index
+        )
         if not is_covered and size > allowance.size:
             batch.request.demand.asked[batch.start] = size
             self._end(batch)
@@ -108,8 +110,8 @@ class Machine:
         item = self.running.pop(slot)
         del self.kept[slot]
         self.kills[item.index] += 1
-        self.dispatcher.memory.note_kill(batch.claim, (item.index, item.index + 1))
-        if batch.claim.is_alone:
+        self.dispatcher.memory.note_kill(batch.reservation, (item.index, item.index + 1))
+        if batch.reservation.is_alone:
             assert not self.running
             self.charged[item.index] += 1
             if self.charged[item.index] == 3:
