@@ -6,6 +6,7 @@ import itertools
 import sys
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from flexiq_mp._coordinator.commands import ResultEvent
 from flexiq_mp._coordinator.session import RunSession
@@ -91,6 +92,9 @@ class ActiveRun:
                 self._used_up.add(*span)
                 self.tracker.drop_items(self.only_node, span, self._used_up.around(span[0]))
 
+    def report_withdrawn(self, spans: Sequence[Span]) -> None:
+        self.events.append(ResultEvent((), (), 1, 1.0, withdrawn=spans))
+
     def tell_of_memory(self, running: int, slots: int, free: float) -> None:
         """Say, once in a run, that memory holds workers back."""
         if not self._has_told_of_memory:
@@ -103,15 +107,12 @@ class ActiveRun:
 
     def request_for(self, node: Node) -> Request:
         if node not in self.requests:
-            self.requests[node] = Request((self, node), node.plan.options, self.partition_key)
-            self.requests[node].sizer.target = self.session.config.batch_seconds
-            self.requests[node].folds = _folds_results(node)
-            if (
-                self.session.config.allows_trial
-                and node.sealed
-                and 1 < node.total <= sizing.MAX_TRIAL_ITEMS
-            ):
-                self.requests[node].sizer.trial = node.total
+            config = self.session.config
+            request = Request((self, node), node.plan.options, self.partition_key)
+            request.sizer.target, request.folds = config.batch_seconds, _folds_results(node)
+            if config.allows_trial and node.sealed and 1 < node.total <= sizing.MAX_TRIAL_ITEMS:
+                request.sizer.trial = node.total
+            self.requests[node] = request
         return self.requests[node]
 
     def build(self, assignment: Assignment, is_only_slot: bool) -> Batch:
@@ -192,48 +193,44 @@ class ActiveRun:
         return self._read(queries.code, self.key, "function", name)[name]
 
     def _task(self, node: Node, *, asks_memory: bool) -> TaskSpec:
-        if node not in self._tasks and isinstance(node, FoldNode):
-            self._tasks[node] = TaskSpec(
-                next(_keys),
-                self.job.spec.key,
-                node.plan.name,
-                "fold",
-                Payload(b""),
-                timeout=node.plan.options.task_timeout,
-                fold=self._code(node.plan.name if node.node.plan.source else FOLD),
-                is_durable=self.store.is_durable,
-                blob_folder=self.store.blob_folder,
-                files=self._file_tracking(node),
-            )
         if node not in self._tasks:
-            plan = node.plan
-            has_inputs = plan.kind.has_children and plan.inputs
-            caps = [
-                sys.maxsize if follower.plan.max_children is None else follower.plan.max_children
-                for follower in node.followers
-                if follower.plan.source == plan.name and not plan.kind.has_children
-            ]
-            self._tasks[node] = TaskSpec(
-                next(_keys),
-                self.job.spec.key,
-                plan.name,
-                str(plan.kind),
-                self._code(plan.name),
-                plan.options.seed,
-                plan.options.task_timeout,
-                max(caps, default=None),
-                self.session.config.adapter,
-                fold=self._code(FOLD) if plan.folds and not plan.source else None,
-                takes_groups=bool(plan.options.batch_size),
-                is_durable=self.store.is_durable,
-                blob_folder=self.store.blob_folder,
-                outer_seed=self.session.config.outer_seed,
-                files=self._file_tracking(node),
-                flatten=plan.flatten,
-                inputs=self._read(self._inputs, node) if has_inputs else (),
-                asks_memory=asks_memory,
-            )
+            self._tasks[node] = self._new_task(node, asks_memory=asks_memory)
         return self._tasks[node]
+
+    def _new_task(self, node: Node, *, asks_memory: bool) -> TaskSpec:
+        plan, config = node.plan, self.session.config
+        task = partial(
+            TaskSpec,
+            next(_keys),
+            self.job.spec.key,
+            plan.name,
+            timeout=plan.options.task_timeout,
+            is_durable=self.store.is_durable,
+            blob_folder=self.store.blob_folder,
+            files=self._file_tracking(node),
+        )
+        if isinstance(node, FoldNode):
+            fold = self._code(plan.name if node.node.plan.source else FOLD)
+            return task("fold", Payload(b""), fold=fold)
+        caps = [
+            sys.maxsize if follower.plan.max_children is None else follower.plan.max_children
+            for follower in node.followers
+            if follower.plan.source == plan.name and not plan.kind.has_children
+        ]
+        has_inputs = plan.kind.has_children and plan.inputs
+        return task(
+            str(plan.kind),
+            self._code(plan.name),
+            plan.options.seed,
+            part_limit=max(caps, default=None),
+            wrapper=config.adapter,
+            fold=self._code(FOLD) if plan.folds and not plan.source else None,
+            takes_groups=bool(plan.options.batch_size),
+            outer_seed=config.outer_seed,
+            flatten=plan.flatten,
+            inputs=self._read(self._inputs, node) if has_inputs else (),
+            asks_memory=asks_memory,
+        )
 
     def _file_tracking(self, node: Node) -> FileTracking | None:
         if self._shared_files is None or not self.store.path:

@@ -119,8 +119,7 @@ class Engine:
             case commands.Withdraw(start, stop):
                 return self._withdraw(run, start, stop)
             case commands.ReportWithdrawn(start, stop):
-                spans = run.only_node.released.within(start, stop)
-                run.events.append(ResultEvent((), (), 1, 1.0, spans))
+                run.report_withdrawn(run.only_node.released.within(start, stop))
             case commands.HasStarted(index):
                 is_sent = any(batch.start <= index < batch.stop for batch in run.batches)
                 return is_sent or index in run.only_node.settled
@@ -166,7 +165,7 @@ class Engine:
             assignment.request.cut_groups_at(fault.at, fault.at + 1)
         self._dispatcher.account(assignment, ran, completed, outcome.returned)
         if run.withdraws_all and outcome.returned:
-            run.events.append(ResultEvent((), (), 1, 1.0, self._withdraw(run, 0, sys.maxsize)))
+            run.report_withdrawn(self._withdraw(run, 0, sys.maxsize))
         if outcome.final:
             del self._assignments[batch]
             self._seconds_recorded.pop(batch, None)

@@ -5,19 +5,17 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from flexiq_mp._formats.base import Job, MakeFailure
-from flexiq_mp._model.records import RunKind
+from flexiq_mp._model.records import FILE_KINDS, RunKind
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._store.database import Store
 
 if TYPE_CHECKING:
     from flexiq_mp._formats.rows.job import FileJob
 
-_FILE_KINDS = RunKind.CSV, RunKind.ROWS
-
 
 def file_job_of(kind: str) -> FileJob | None:
     """Return None for a run that has no files, and which then imports none of that code."""
-    if kind not in _FILE_KINDS:
+    if kind not in FILE_KINDS:
         return None
     from flexiq_mp._formats.rows.job import FileJob
 
@@ -26,7 +24,7 @@ def file_job_of(kind: str) -> FileJob | None:
 
 def outputs_of(settings: Job) -> list[str]:
     """Return the files that a run's caller writes for it."""
-    jobs = [(file_job_of(kind), settings[kind]) for kind in _FILE_KINDS if kind in settings]
+    jobs = [(file_job_of(kind), settings[kind]) for kind in FILE_KINDS if kind in settings]
     return [path for opener, job in jobs if opener for path in opener.outputs(job)]
 
 

@@ -39,6 +39,14 @@ class RunKind(StrEnum):
     ROWS = "rows"
     WORKFLOW = "workflow"
 
+    @property
+    def has_files(self) -> bool:
+        """Whether such a run reads files of rows, as a file job."""
+        return self in FILE_KINDS
+
+
+FILE_KINDS = RunKind.CSV, RunKind.ROWS
+
 
 @stored_name
 class NodeKind(StrEnum):

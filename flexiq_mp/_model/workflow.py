@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple, Self, Unpack
+from typing import Any, NamedTuple, Self, Unpack
 
 from flexiq_mp._model.fold_options import MISSING, fold_options
 from flexiq_mp._model.html import ShownAsHtml
 from flexiq_mp._model.options import (
+    OnError,
     StepKeywords,
     TaskKeywords,
     TaskOptions,
     check_callable,
     check_choice,
     check_name,
+    check_on_error,
     check_optional_integer,
 )
 from flexiq_mp._model.records import NodeKind, NodePlan
@@ -122,7 +124,7 @@ class Workflow(ShownAsHtml):
         after: str | Iterable[str] = (),
         kwargs: Mapping[str, Any] | None = None,
         flatten: bool = False,
-        on_error: Literal["raise", "skip", "collect"] = "raise",
+        on_error: OnError = "raise",
         max_children: int | None = 10_000,
         **options: Unpack[TaskKeywords],
     ) -> Self:
@@ -162,7 +164,7 @@ class Workflow(ShownAsHtml):
                 assert run.result() == [1, 2] and run.result("length[1]") == 2
         """
         cap = check_optional_integer("max_children", max_children, 0)
-        check_choice("on_error", on_error, ("raise", "skip", "collect"))
+        check_on_error(on_error)
         if not isinstance(flatten, bool):
             raise OptionError(f"flatten must be True or False, not {flatten!r}")
         kwargs = _checked_kwargs(name, kwargs)

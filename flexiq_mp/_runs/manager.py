@@ -16,7 +16,6 @@ from flexiq_mp._display.output import RunOutput
 from flexiq_mp._display.text import print_notice
 from flexiq_mp._formats.base import Source
 from flexiq_mp._formats.files.contracts import Scan, Scanned, scan_here
-from flexiq_mp._formats.registry import file_job_of
 from flexiq_mp._model.payloads import ErrorRecord
 from flexiq_mp._model.records import CODE, Fingerprint, ItemChunk, RunKind, RunRecord
 from flexiq_mp._model.states import RunState
@@ -141,7 +140,7 @@ class RunManager:
         self, builder: RunBuilder, source: Source | None, on_change: str, *, buffer: bool = True
     ) -> RunSession:
         """Store a whole run, and start it with no consumer."""
-        request, has_files = builder.request(), file_job_of(builder.spec.kind) is not None
+        request, has_files = builder.request(), builder.spec.kind.has_files
         with (
             contextlib.closing(source) if source else contextlib.nullcontext(),
             _abandoning(builder),
@@ -198,7 +197,7 @@ class RunManager:
                 self.runtime.check(
                     has_timeout=any(n.plan.options.task_timeout for n in record.nodes)
                 )
-            live, has_files = dict(live_functions or {}), file_job_of(record.kind) is not None
+            live, has_files = dict(live_functions or {}), record.kind.has_files
             may_be_stale = not (ended or has_files) and (
                 record.kind is RunKind.WORKFLOW or "files" in record.settings
             )
@@ -419,7 +418,7 @@ class RunManager:
         def track(tx: Transaction, run: int) -> None:
             record = queries.record(tx, run, with_settings=False)
             # A file job is not finished before its output is written, by whoever serves it.
-            has_files = file_job_of(record.kind) is not None
+            has_files = record.kind.has_files
             tracker = Tracker(record, requeue_failed=requeue_failed, awaits_consumer=has_files)
             if stop:
                 tracker.stop(stop, error)

@@ -139,7 +139,7 @@ def replace_function(
     stored = store.read(queries.code, record.key, "definition")
     rewritten = with_edits(record, stored)
     numbers = [
-        number for name in (*stored, *rewritten) if (number := part_number(name)) is not None
+        number for each in (*stored, *rewritten) if (number := part_number(each)) is not None
     ]
     world = serializer.take_world(
         first_part=max(numbers, default=-1) + 1, sends_all_modules=mode.is_remote

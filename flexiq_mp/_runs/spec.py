@@ -161,6 +161,11 @@ class ExecutionMode(NamedTuple):
     initializer: Initializer | None
     is_remote: bool = False  # Its workers cannot fall back on this machine's files.
 
+    @property
+    def pickles_code(self) -> bool:
+        """Whether a store file or a worker needs the run's functions, and its world."""
+        return self.is_durable or not self.is_inline
+
 
 class RunBuilder:
     """Turns a function or a workflow into a `RunSpec`, with the serializer that its items need.
@@ -181,7 +186,7 @@ class RunBuilder:
             raise OptionError(
                 f"partition_key must be a string or an integer, not {partition_key!r}"
             )
-        if setup and setup.initializer is not None and (mode.is_durable or not mode.is_inline):
+        if setup and setup.initializer is not None and mode.pickles_code:
             own = Initializer(setup.initializer, setup.initargs, mode.initializer)
             mode = mode._replace(initializer=own)
         self._setup = setup
@@ -195,7 +200,7 @@ class RunBuilder:
         streams.run_id, streams.is_inline = run_id, mode.is_inline
         streams.announce = announce_streams
         streams.postpone_advance()
-        if mode.is_durable or not mode.is_inline:
+        if mode.pickles_code:
             world = self.serializer.take_world(sends_all_modules=mode.is_remote)
             world.met += mode.initializer.met if mode.initializer else ()
         self.live_functions: dict[str, Any] = {}
@@ -269,9 +274,8 @@ class RunBuilder:
         if self.mode.is_inline:
             for each in (fn, *kwargs.values()):
                 self.serializer.streams.hold(each)
-        is_needed = self.mode.is_durable or not self.mode.is_inline
         self._functions[name] = (
-            dump_function(self.serializer, stored) if is_needed else Payload(b"")
+            dump_function(self.serializer, stored) if self.mode.pickles_code else Payload(b"")
         )
         if self.mode.is_inline:
             self.live_functions[name] = stored
@@ -290,7 +294,7 @@ class RunBuilder:
             if self.mode.is_inline:
                 self.live_functions[FOLD] = fold
             # Without its functions, it still gives the result of an empty input.
-            stored = fold if is_needed else (None, (), {**fold[2], "merge": None})
+            stored = fold if self.mode.pickles_code else (None, (), {**fold[2], "merge": None})
             self._functions[FOLD] = dump_function(self.serializer, stored)
             if self.mode.is_durable:
                 others = fold[2]["merge"], fold[2]["first"]
@@ -366,7 +370,7 @@ class RunBuilder:
         """Move a plan's `memory` function to the definitions. The fingerprint has been taken."""
         if not callable(function := plan.options.memory):
             return plan
-        if self.mode.is_durable or not self.mode.is_inline:
+        if self.mode.pickles_code:
             definitions[memory_definition(plan.name)] = self.serializer.dump(function)
             definitions |= self.serializer.take_definitions()
         if world := self.serializer.world:

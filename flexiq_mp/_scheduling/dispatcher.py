@@ -149,9 +149,9 @@ class Dispatcher:
         offered = set(slots)
         for slot, held in self.busy.items():
             if len(held) == 1 and slot in offered and self._may_follow(held[0]):
-                _, request, index = self._first_item(held[0].parent)
+                rank, request, index = self._first_item(held[0].parent)
                 if reservation := self.memory.admit_behind(request.demand, index, slot):
-                    made.append(self._assign(held[0].parent, reservation))
+                    made.append(self._assign(held[0].parent, rank, request, reservation))
         return made
 
     def account(
@@ -210,7 +210,7 @@ class Dispatcher:
             rank, request, index = self._first_item(parent)
             if reservation := self.memory.admit(request.demand, index, idle):
                 idle.remove(reservation.slot)
-                made.append(self._assign(parent, reservation))
+                made.append(self._assign(parent, rank, request, reservation))
                 continue
             if self.held is None:
                 self.held, self._held_parent = request, parent
@@ -276,11 +276,10 @@ class Dispatcher:
             rival_head and rival_head[0] < head[0]
         )
 
-    def _assign(self, parent: Parent, reservation: Reservation) -> Assignment:
+    def _assign(
+        self, parent: Parent, rank: Rank, request: Request, reservation: Reservation
+    ) -> Assignment:
         receiver, slot = self.receivers[parent.queue], reservation.slot
-        head = self._next_of(parent)
-        assert head is not None
-        rank, request = head
         waiting = len(request.waiting) + parent.unassigned
         slots = min(self.slot_count, parent.concurrency * len(receiver.parents))
         is_trial = bool(request.sizer.trial)

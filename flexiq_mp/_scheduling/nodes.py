@@ -76,11 +76,16 @@ class Node:
         return NodeRecord(self.key, self.plan, self.progress())
 
     @property
+    def is_failing(self) -> bool:
+        """Whether it has a dead letter that will make it fail."""
+        return self.failed > 0 and self.plan.on_error == "raise"
+
+    @property
     def is_exhausted(self) -> bool:
+        """Whether nothing is left to run or to fold."""
         if not self.sealed or len(self.settled) < self.total:
             return False
-        is_stuck = self.failed and self.plan.on_error == "raise"
-        return bool(is_stuck or not (self.fold_node and self.fold_node.is_needed))
+        return self.is_failing or not (self.fold_node and self.fold_node.is_needed)
 
     @property
     def ready_count(self) -> int:

@@ -76,7 +76,7 @@ class Tracker:
         node.reuse(reuse)
         if reuse.parts is not None:
             node.parts = reuse.parts
-        self._offers += [ReadyRange(node, span, due) for span, due in node.unfinished()]
+        self._offer_unfinished(node)
         self._offer_folds(node)
         self._check(node)
 
@@ -141,7 +141,7 @@ class Tracker:
         total = Block(start, stop, start, block.payload)
         self._changes.append(records.TotalsReplaced(node.key, total, timing))
         if node.plan.source:
-            self._offers += [ReadyRange(node, span, due) for span, due in node.unfinished()]
+            self._offer_unfinished(node)
         elif self._is_temporary and node.plan.on_error == "raise":
             self.release(node, (start, stop))  # Under "skip", a retry would fold them again.
         self._offer_folds(node)
@@ -270,7 +270,7 @@ class Tracker:
         if node.needs_check:
             self._checks.append(node)
             return None
-        self._offers += [ReadyRange(node, span, due) for span, due in node.unfinished()]
+        self._offer_unfinished(node)
         self._offer_folds(node)
         return self._end_of(node)
 
@@ -289,6 +289,9 @@ class Tracker:
         node.error = ErrorRecord("WorkflowError", message)
         return False
 
+    def _offer_unfinished(self, node: Node) -> None:
+        self._offers += [ReadyRange(node, span, due) for span, due in node.unfinished()]
+
     def _offer_folds(self, node: Node) -> None:
         if (fold_node := node.fold_node) and fold_node.is_needed:
             self._offers += [
@@ -298,8 +301,7 @@ class Tracker:
     def _end_of(self, node: Node) -> NodeState | None:
         if self.awaits_consumer or node.needs_check or not node.is_exhausted:
             return None
-        has_failed = node.failed and node.plan.on_error == "raise"
-        return NodeState.FAILED if has_failed else NodeState.COMPLETED
+        return NodeState.FAILED if node.is_failing else NodeState.COMPLETED
 
     def _check(self, node: Node) -> None:
         if not self.is_over and not node.state.is_final and (end := self._end_of(node)):

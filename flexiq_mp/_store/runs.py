@@ -76,10 +76,10 @@ def add_settings(tx: Transaction, run: int, settings: Mapping[str, object]) -> N
     tx.run("UPDATE recipes SET settings = ? WHERE run = ?", json.dumps({**known, **settings}), run)
 
 
-def add_items(tx: Transaction, run: int, feeds: Sequence[ItemChunk]) -> None:
+def add_items(tx: Transaction, run: int, chunks: Sequence[ItemChunk]) -> None:
     """Append items to a map that no tracker is following yet."""
     node = _only_node(tx, run)
-    for chunk in feeds:
+    for chunk in chunks:
         changes.add_chunk(tx, run, node, chunk)
         total = chunk.blocks[-1].stop if chunk.blocks else 0
         tx.run(
@@ -88,7 +88,7 @@ def add_items(tx: Transaction, run: int, feeds: Sequence[ItemChunk]) -> None:
             int(chunk.last),
             node,
         )
-    if any(chunk.reuse for chunk in feeds):
+    if any(chunk.reuse for chunk in chunks):
         changes.recount(tx, node)
 
 
