@@ -27,7 +27,7 @@ from flexiq_mp._pickling.origins import user_modules
 from flexiq_mp._pickling.pickler import is_importable
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._pickling.watch import Watch
-from flexiq_mp._runs.spec import current_environment, current_settings
+from flexiq_mp._runs.environment import current_environment, current_settings
 from flexiq_mp._worker.calls import call_after, call_with
 from flexiq_mp._world.capture import CallerSerializer
 from flexiq_mp._world.watch import WorldWatch

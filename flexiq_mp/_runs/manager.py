@@ -20,6 +20,7 @@ from flexiq_mp._model.payloads import ErrorRecord
 from flexiq_mp._model.records import CODE, Fingerprint, ItemChunk, RunKind, RunRecord
 from flexiq_mp._model.states import RunState
 from flexiq_mp._platform.sync import SimpleQueue
+from flexiq_mp._runs.environment import current_environment
 from flexiq_mp._runs.file_jobs import check_resumable, run_stored_job
 from flexiq_mp._runs.runtime import (
     FILES_THREAD,
@@ -28,7 +29,7 @@ from flexiq_mp._runs.runtime import (
     note_consumer,
     wait_for_files,
 )
-from flexiq_mp._runs.spec import ExecutionMode, Initializer, RunBuilder, current_environment
+from flexiq_mp._runs.spec import ExecutionMode, Initializer, RunBuilder
 from flexiq_mp._runs.stored_code import check_stored_step
 from flexiq_mp._scheduling.tracker import Tracker
 from flexiq_mp._store import changes, queries, runs

@@ -1,4 +1,4 @@
-"""Builds what a new run starts from: its stored description, and the caller's environment."""
+"""Builds the stored description of a new run: its plans, its code and its fingerprint."""
 
 from __future__ import annotations
 
@@ -8,14 +8,13 @@ import functools
 import itertools
 import os
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from flexiq_mp._coordinator.commands import PlaceInLine
 from flexiq_mp._coordinator.session import RunConfig, RunSession
 from flexiq_mp._display.output import announce_streams
-from flexiq_mp._ipc.messages import DEFAULT_LOGS, SALT, CallerEnvironment, LogSettings
+from flexiq_mp._ipc.messages import SALT
 from flexiq_mp._model import references
 from flexiq_mp._model.fold_tree import FOLD
 from flexiq_mp._model.memory import memory_definition
@@ -38,61 +37,14 @@ from flexiq_mp._model.states import RunState
 from flexiq_mp._pickling import generators
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._runs.call_setup import CallSetup, check_signature
+from flexiq_mp._runs.environment import current_environment, current_settings
 from flexiq_mp._worker.call_shapes import bound, with_kwargs
 from flexiq_mp._worker.item_rng import nested_seed
 from flexiq_mp._worker.named_paths import shared_paths
-from flexiq_mp._world import settings as world_settings
 from flexiq_mp._world.capture import CallerSerializer
-from flexiq_mp._world.settings import LOCAL_TABLE, changes_in
-from flexiq_mp.errors import FlexiqError, OptionError, WorkflowError
+from flexiq_mp.errors import OptionError, WorkflowError
 
 _FOLDED_BLOCK_BYTES = 1 << 20  # Whole ranges go to workers, so few blocks are read in part.
-
-_latest = CallerEnvironment()
-
-
-def current_settings() -> dict[str, Any]:
-    """What a run records, so that another process can carry it on."""
-    try:
-        cwd = os.getcwd()
-    except FileNotFoundError:
-        raise FlexiqError("the working directory has been deleted; change to another") from None
-    return {"cwd": cwd, "path": [entry for entry in sys.path if isinstance(entry, str)]}
-
-
-def current_environment(
-    settings: Mapping[str, Any], *, is_own_call: bool = True
-) -> CallerEnvironment:
-    """A run's directory and path, with this process's environment, logging and other facts.
-
-    While nothing changes this is one object, which is then not sent to a worker again.
-    """
-    global _latest
-    facts = changes_in(LOCAL_TABLE)
-    if not is_own_call:  # The run's modules are not to read this command line.
-        facts["process"] = {k: v for k, v in facts["process"].items() if k != "argv"}
-    environment, logs = world_settings.current_environment(), _log_settings()
-    context = CallerEnvironment(
-        settings["cwd"], settings["path"], environment, logs, facts, is_own_call
-    )
-    _latest = context = _latest if context == _latest else context
-    return context
-
-
-def _log_settings() -> LogSettings:
-    if "logging" not in sys.modules:  # It is slow to import, and loguru imports it too.
-        return DEFAULT_LOGS
-    import logging
-
-    from flexiq_mp._worker.capture import handler_identity, loguru_settings
-
-    known = list(logging.root.manager.loggerDict.values())
-    loggers = [logging.root, *[each for each in known if isinstance(each, logging.Logger)]]
-    return LogSettings(
-        {logger.name: logger.level for logger in loggers if logger.level},
-        frozenset([handler_identity(each, one) for each in loggers for one in each.handlers]),
-        loguru_settings(),
-    )
 
 
 def digest(
