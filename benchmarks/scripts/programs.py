@@ -1,11 +1,12 @@
 """Whole programs, from start to exit: cold scripts, and each command."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 from csv_files import digest_of_cells, orders
-from harness import WORKERS, Figures, digest, expect, main, timed
+from harness import WORKERS, Figures, digest, expect, main, shared_file, timed
 
 SQUARES = """\
 {imports}
@@ -52,6 +53,15 @@ if __name__ == "__main__":
 """
 # No peer has these commands. This is the least that a click program over SQLite can take.
 BARE_COMMAND = "import click, sqlite3; sqlite3.connect('job.db').execute('pragma user_version')"
+BARE_LISTING = """\
+import click, sqlite3, sys
+with sqlite3.connect("job.db") as store:
+    for row in store.execute("SELECT id, kind, name, state, created_at FROM runs"):
+        print(*row)
+    if "prune" in sys.argv[1]:
+        for table in ("spans", "parcels", "nodes", "runs"):
+            store.execute(f"DELETE FROM {table}")
+"""
 OURS = ["-m", "flexiq_mp"]
 
 
@@ -79,12 +89,12 @@ def cold_script(tool: str, size: int) -> Figures:
     return {"seconds": seconds, "answer": digest(output)}
 
 
-def csv_command(tool: str, size: int) -> Figures:
+def csv_command(tool: str, size: int, command: str = "csv") -> Figures:
     Path("convert.py").write_text(CONVERT)
     source = orders(size)
     if tool == "flexiq-mp":
         options = ["-o", "out.csv", "--workers", str(WORKERS)]
-        seconds, _ = python(*OURS, "csv", "convert.py:label", source, *options)
+        seconds, _ = python(*OURS, command, "convert.py:label", source, *options)
     else:
         seconds, _ = python("convert.py", tool, source)
     return {"seconds": seconds, "answer": digest_of_cells(Path("out.csv"))}
@@ -110,6 +120,25 @@ def store_command(tool: str, size: int, words: str, prints: str, leaves: str) ->
     except fq.UnknownRunError:
         state = "deleted"
     expect(state == leaves, f"the waiting run to be {leaves}, not {state}")
+    return {"seconds": seconds}
+
+
+def many_runs(tool: str, size: int, words: str) -> Figures:
+    """Runs a command that prints a line for each run, on a store with `size` finished runs."""
+
+    def fill(folder: Path) -> None:
+        import flexiq_mp as fq
+
+        with fq.Executor(folder / "job.db", workers=WORKERS) as executor:
+            for at in range(size):
+                executor.submit_map(abs, [at, -at], run_id=f"night-{at}")
+
+    shutil.copytree(shared_file(f"runs-{size}", fill), ".", dirs_exist_ok=True)
+    if tool == "flexiq-mp":
+        seconds, output = python(*OURS, *words.split(), "--store", "job.db")
+    else:
+        seconds, output = python("-c", BARE_LISTING, words)
+    expect(output.count("night-") == size, f"{size} runs in the output")
     return {"seconds": seconds}
 
 

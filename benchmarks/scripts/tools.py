@@ -21,7 +21,14 @@ Task = Callable[..., Any]
 Run = Callable[[Task, Iterable[Any]], list[Any]]
 
 TOOLS: dict[str, Callable[..., AbstractContextManager[Run]]] = {}
-HEAVY_MODULES = ("numpy", "pandas", "sklearn.model_selection", "sklearn.svm")
+HEAVY_MODULES = (
+    "numpy",
+    "pandas",
+    "polars",
+    "pyarrow.parquet",
+    "sklearn.model_selection",
+    "sklearn.svm",
+)
 WARM_UP_SECONDS = 60
 
 
@@ -62,6 +69,11 @@ def warm(run: Run, workers: int = WORKERS) -> Run:
 
 def tool(name: str) -> Callable[[Callable[..., Iterator[Run]]], Any]:
     return lambda opener: TOOLS.setdefault(name, contextmanager(opener))
+
+
+@tool("plain loop")  # As a peer, where no pool applies.
+def plain_loop() -> Iterator[Run]:
+    yield lambda fn, items: list(map(fn, items))
 
 
 @tool("serial")
@@ -138,6 +150,16 @@ def pool(call: str = "map", chunk: int | None = None) -> Iterator[Run]:
         mapper = partial(getattr(workers, call), chunksize=chunk)
         lazy = call.startswith("imap")
         yield (lambda fn, items: list(mapper(fn, items))) if lazy else mapper
+
+
+@tool("streaming Pool")
+def streaming_pool() -> Iterator[Any]:
+    """Its results come lazily, so that reading and writing a file overlap the work."""
+    import multiprocessing
+
+    with multiprocessing.get_context("fork").Pool(WORKERS) as workers:
+        warm(workers.map)
+        yield partial(workers.imap, chunksize=1000)
 
 
 @tool("ProcessPoolExecutor")

@@ -5,7 +5,9 @@ from typing import Any
 
 from benchmarks.cases import BEST_PEER, Case, Contender, Suite, contender, ours, speed
 
-SIZES = (10, 10_000, 1_000_000)
+MILLION = 1_000_000
+FORMATS = ("csv", "jsonl", "parquet")
+SIZES = (10, 10_000, MILLION)
 SLOW_SIZES = (10, 10_000, 100_000)  # For what costs tens of microseconds an item.
 
 Peers = Callable[[int], list[Contender]]
@@ -38,6 +40,8 @@ def futures(size: int) -> list[Contender]:
 
 
 POOL_MAP = plain("Pool.map", "Pool")
+STREAMING = plain("Pool.imap", "streaming Pool")
+PANDAS = plain("pandas", "plain loop")
 
 
 def sized(
@@ -63,6 +67,50 @@ def command(words: str, prints: str = "", leaves: str = "pending") -> Case:
         [ours(), contender("bare click and sqlite3")],
         [speed(BEST_PEER)],
         {"words": words, "prints": prints, "leaves": leaves},
+    )
+
+
+def varied(
+    name: str,
+    workload: str,
+    most: int | None = None,
+    peers: Peers = POOL_MAP,
+    keep: str = "",
+    **options: Any,
+) -> Iterator[Case]:
+    """A workload of variety.py on 10 and 10,000 items, and on `most` if that is given."""
+    sizes = (*SIZES[:2], most) if most else SIZES[:2]
+    us = ours(keep=keep) if keep else ours()
+    return sized(name, us, peers, f"variety.{workload}", sizes, **options)
+
+
+def kept(name: str, workload: str, **options: Any) -> Iterator[Case]:
+    """With a store, a `run_id`, a rerun and failures. The peer starts afresh each time."""
+    for keep in ("store", "run_id", "rerun"):
+        cases = varied(f"{name}-{keep}", workload, keep=keep, **options)
+        yield from (case for case in cases if keep == "rerun" or case.size == 10_000)
+    yield from list(varied(f"{name}-skip", workload, failing=True, **options))[1:]
+
+
+def apply(library: str, way: str, most: int | None = None, **options: Any) -> Iterator[Case]:
+    name = "-".join([library, way, *filter(None, [options.get("shape")])])
+    return varied(name, "frames", most, library=library, way=way, **options)
+
+
+def convert(source: str, target: str, most: int | None = None, **options: Any) -> Iterator[Case]:
+    name = "-".join([source, "to", target or "map", *filter(None, [options.get("shape")])])
+    return varied(name, "files", most, STREAMING, source=source, target=target, **options)
+
+
+def on_many_runs(words: str) -> Case:
+    return Case(
+        f"command-{words.split()[0]}-many",
+        f"`flexiq-mp {words}`, on 10,000 runs",
+        "programs.many_runs",
+        10_000,
+        [ours(), contender("bare click and sqlite3")],
+        [speed(BEST_PEER)],
+        {"words": words},
     )
 
 
@@ -96,7 +144,55 @@ VARIATIONS = [
     *sized("failing-1%", ours(), workload="maps.failing", sizes=SIZES[1:], every=100),
     *sized("failing-100%", ours(), workload="maps.failing", sizes=SLOW_SIZES, every=1),
 ]
+FUNCTIONS = [
+    *varied("dates", "dates", MILLION, way="plain"),
+    *varied("batch_size", "dates", MILLION, way="batch_size"),
+    *(
+        case
+        for way in ("kwargs", "iterables", "yield", "async", "memory", "memory-function")
+        for case in varied(way, "dates", way=way)
+    ),
+    *varied("records", "records"),
+    *varied("records-wide", "records", shape="wide"),
+    *kept("records", "records"),
+]
+FRAMES = [
+    *apply("pandas", "rows"),
+    *apply("pandas", "rows", shape="wide"),
+    *apply("pandas", "dicts"),
+    *apply("pandas", "values"),
+    *apply("pandas", "groups"),
+    *apply("pandas", "engine", peers=PANDAS),
+    *apply("pandas", "engine-values", peers=PANDAS),
+    *apply("polars", "rows", 100_000),
+    *apply("polars", "dicts"),
+    *apply("polars", "values", MILLION),
+    *apply("polars", "groups", peers=plain("a loop over the groups", "plain loop")),
+    *apply("pyarrow", "dicts"),
+    *apply("pyarrow", "values"),
+    *kept("pandas", "frames", library="pandas", way="rows"),
+]
+FILES = [
+    *(case for a in FORMATS for b in (*FORMATS, "") for case in convert(a, b)),
+    *convert("jsonl.gz", "csv.gz", 100_000),
+    *convert("parquet", "parquet", shape="wide"),
+    *kept("jsonl", "files", peers=STREAMING, source="jsonl", target="jsonl"),
+]
+TOTALS = [
+    *varied("reduce-sum", "totals", MILLION),
+    *varied("reduce-count", "totals", way="count"),
+    *kept("reduce", "totals"),
+    *varied("flatten-5", "workflow", length=5),
+    *varied("flatten-500", "workflow", MILLION, length=500),
+]
 COMMANDS = [
+    *sized(
+        "command-rows",
+        ours(command="rows"),
+        plain("Pool.imap", "Pool"),
+        "programs.csv_command",
+        SIZES[:2],
+    ),
     *sized("command-csv", ours(), plain("Pool.imap", "Pool"), "programs.csv_command", SIZES[:2]),
     command("runs", prints="done"),
     command("status done", prints="completed"),
@@ -107,6 +203,9 @@ COMMANDS = [
     command("cancel waiting", leaves="cancelled"),
     command("delete waiting", leaves="deleted"),
     command("prune --older-than 7d"),
+    on_many_runs("runs"),
+    on_many_runs("prune --older-than 0s"),
 ]
 
-SUITE = Suite("sweep", "Every interface", 1, [*INTERFACES, *KINDS, *VARIATIONS, *COMMANDS])
+CASES = [*INTERFACES, *KINDS, *VARIATIONS, *FUNCTIONS, *FRAMES, *FILES, *TOTALS, *COMMANDS]
+SUITE = Suite("sweep", "Every interface", 1, CASES)
