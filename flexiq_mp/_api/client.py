@@ -30,12 +30,13 @@ from flexiq_mp._runs.file_jobs import error_handling
 from flexiq_mp._runs.manager import RunManager
 from flexiq_mp._runs.runtime import Runtime
 from flexiq_mp._runs.spec import Initializer, RunBuilder
-from flexiq_mp._store import queries
+from flexiq_mp._store import queries, status_queries
 from flexiq_mp._store.database import Store, checked_store_path, default_path
 from flexiq_mp.errors import OptionError, UnknownRunError
 from flexiq_mp.stored import public
 
 if TYPE_CHECKING:
+    from flexiq_mp._model.status import RunStatus
     from flexiq_mp._model.workflow import Workflow
 
 _SUBMIT_OPTIONS = "partition_key", "run_id", "on_change", *SETUP_OPTIONS
@@ -276,13 +277,16 @@ class BaseClient:
 
     def runs(self) -> list[Run]:
         """Return every run in the store, the oldest first."""
-        if self._managers.existing(self.path) is None:
-            print_notice(f"there is no store at {self.path}")
         return [
             run_of(manager, key, run_id)
-            for manager in self._managers.opened()
+            for manager in self._managers_to_list()
             for key, run_id, _ in manager.store.read(queries.listing)
         ]
+
+    def statuses(self) -> list[RunStatus]:
+        """Return the status of each of `runs()`. This is quicker than to ask each run."""
+        stores = (manager.store for manager in self._managers_to_list())
+        return [status for store in stores for status in status_queries.statuses(store)]
 
     def delete_run(self, run_id: str) -> None:
         """Remove a run that nobody is running, and give its disk space back."""
@@ -298,6 +302,11 @@ class BaseClient:
         before = time.time() - check_seconds("older_than", older_than, zero=True)
         manager = self._managers.existing(self.path)
         return manager.prune(before) if manager else []
+
+    def _managers_to_list(self) -> Iterable[RunManager]:
+        if self._managers.existing(self.path) is None:
+            print_notice(f"there is no store at {self.path}")
+        return self._managers.opened()
 
     def _manager_for(self, run_id: str | None) -> RunManager:
         """A run with an id is meant to last, so it goes to the default store if need be."""

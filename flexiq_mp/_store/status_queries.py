@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import groupby
+from operator import itemgetter
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flexiq_mp._model.payloads import ErrorRecord
 from flexiq_mp._model.records import NodeRecord, Role, RunKind, RunRecord
@@ -14,13 +17,14 @@ from flexiq_mp._store import queries
 from flexiq_mp._store.blocks import TOUCHING
 from flexiq_mp._store.database import Store
 from flexiq_mp._store.transaction import Transaction, error_from_json
+from flexiq_mp.errors import UnknownRunError
 
 _STATUS_QUERY = (
-    "SELECT id, kind, runs.name, runs.state, owner_pid, created_at, finished_at, runs.error,"
+    "SELECT runs.key, id, kind, runs.name, runs.state, owner_pid, created_at, finished_at, runs.error,"
     " (SELECT seq FROM sqlite_sequence WHERE name = 'parcels'),"
     " (SELECT seq FROM sqlite_sequence WHERE name = 'failures'),"
     f" round, {queries.NODE_COLUMNS}"
-    " FROM runs JOIN nodes ON run = runs.key WHERE runs.key = ? ORDER BY position"
+    " FROM runs JOIN nodes ON run = runs.key {} ORDER BY runs.key, position"
 )
 
 
@@ -43,10 +47,23 @@ class _StatusRows(NamedTuple):
 
 def status(store: Store, run: int) -> RunStatus:
     """Read the status of a run. One that is unfinished and has lost its owner is interrupted."""
-    rows = store.read(_read_rows, run)
+    return _status_of(store, store.read(_read_rows, run))
+
+
+def statuses(store: Store) -> list[RunStatus]:
+    """Read the status of every run, the oldest first."""
+    found = []
+    for _, rows in groupby(store.read(Transaction.rows, _STATUS_QUERY.format("")), itemgetter(0)):
+        with suppress(UnknownRunError):  # It had no owner, and was deleted meanwhile.
+            found.append(_status_of(store, _parsed(list(rows))))
+    return found
+
+
+def _status_of(store: Store, rows: _StatusRows) -> RunStatus:
+    state = rows.run.state
     if _is_abandoned(store, rows):
-        rows = store.read(_read_rows, run)  # The owner may have finished after the first read.
-    state = RunState.INTERRUPTED if _is_abandoned(store, rows) else rows.run.state
+        rows = store.read(_read_rows, rows.run.key)  # The owner may have finished meanwhile.
+        state = RunState.INTERRUPTED if _is_abandoned(store, rows) else rows.run.state
     nodes = {node.plan.name: _without_stale_running(node, state) for node in rows.run.nodes}
     failed = [node for node in nodes.values() if node.progress.state is NodeState.FAILED]
     error = rows.error or (failed[0].progress.error if failed else None)
@@ -70,12 +87,17 @@ def _is_abandoned(store: Store, rows: _StatusRows) -> bool:
 
 
 def _read_rows(tx: Transaction, run: int) -> _StatusRows:
-    """Read all in one query, as a listing does this for each of thousands of runs."""
-    rows = tx.rows(_STATUS_QUERY, run)
+    rows = tx.rows(_STATUS_QUERY.format("WHERE runs.key = ?"), run)
     if not rows:
         raise queries.run_is_gone()
-    run_id, kind, name, state, owner, created_at, finished_at, error, parcel, failure = rows[0][:10]
-    nodes = [queries.node_record(*row[11:]) for row in rows]
+    return _parsed(rows)
+
+
+def _parsed(rows: Sequence[Any]) -> _StatusRows:
+    """Make a record of one run's rows of `_STATUS_QUERY`."""
+    run, run_id, kind, name, state, owner, created_at, finished_at, error = rows[0][:9]
+    parcel, failure = rows[0][9:11]
+    nodes = [queries.node_record(*row[12:]) for row in rows]
     return _StatusRows(
         RunRecord(run, run_id, RunKind(kind), name, RunState(state), {}, nodes),
         owner is not None,
@@ -84,7 +106,7 @@ def _read_rows(tx: Transaction, run: int) -> _StatusRows:
         error_from_json(error),
         parcel or 0,
         failure or 0,
-        {node.key: row[10] for node, row in zip(nodes, rows, strict=True)},
+        {node.key: row[11] for node, row in zip(nodes, rows, strict=True)},
     )
 
 

@@ -27,7 +27,8 @@ def runs(store: str | None, as_json: bool) -> None:
     """List the runs in a store, the oldest first."""
     found: list[fq.RunStatus] = []
     if not is_unused(store):
-        found = _statuses(store)
+        with open_client(store) as client:
+            found = client.statuses()
     if as_json:
         _show_json([_run_fields(each) for each in found])
     elif found:
@@ -98,19 +99,6 @@ def report(run_id: str, output: str, store: str | None) -> None:
     """Write a run's graph, failures and timeline as one HTML page."""
     with open_client(store) as client:
         client.run(run_id).write_report(output)
-
-
-def _statuses(store: str | None) -> list[fq.RunStatus]:
-    from contextlib import suppress
-
-    from flexiq_mp.errors import UnknownRunError
-
-    found = []
-    with open_client(store) as client:
-        for run in client.runs():
-            with suppress(UnknownRunError):  # It was deleted meanwhile.
-                found.append(run.status())
-    return found
 
 
 def _counts(node: fq.NodeStatus) -> tuple[int, int, int]:

@@ -286,6 +286,7 @@ def test_listing_and_status_unpickle_nothing():
     before = notes("unpickled")
     with fq.Client("job.db") as client:
         (run,) = client.runs()
+        assert client.statuses()[0].failed_step == "task"
         assert "failed" in repr(run) and "ValueError" in run.wait().node("task[1]").error
         assert notes("unpickled") == before
         run.result(on_error="collect")

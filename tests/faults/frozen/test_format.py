@@ -46,6 +46,7 @@ def test_the_frozen_schema_once_opened_equals_a_new_stores():
 def test_its_runs_can_be_read():
     with fq.Client("job.db") as client:
         assert [run.id for run in client.runs()] == RUNS
+        assert client.statuses() == [run.status() for run in client.runs()]
         for run in client.runs():
             assert run.id.endswith(run.status().state)
             a, b, c, d = children(run, on_error="collect")
