@@ -20,8 +20,8 @@ from flexiq_mp._store.transaction import Transaction, error_from_json
 from flexiq_mp.errors import UnknownRunError
 
 _STATUS_QUERY = (
-    "SELECT runs.key, id, kind, runs.name, runs.state, owner_pid, created_at, finished_at, runs.error,"
-    " (SELECT seq FROM sqlite_sequence WHERE name = 'parcels'),"
+    "SELECT runs.key, id, kind, runs.name, runs.state, owner_pid, created_at, finished_at,"
+    " runs.error, (SELECT seq FROM sqlite_sequence WHERE name = 'parcels'),"
     " (SELECT seq FROM sqlite_sequence WHERE name = 'failures'),"
     f" round, {queries.NODE_COLUMNS}"
     " FROM runs JOIN nodes ON run = runs.key {} ORDER BY runs.key, position"
