@@ -138,6 +138,29 @@ def test_groups_results_are_joined_as_pandas_joins_them(fn, flags):
     assert_same(by_shop(fn, **flags), pd.DataFrame(SALES).groupby("shop", **flags).apply(fn))
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda group: group["qty"].nlargest(2),
+        lambda group: group["qty"].head(2),
+        lambda group: group["qty"][group["qty"] > 0],
+        lambda group: (group["qty"] * group["price"]).nlargest(1),
+        lambda group: pd.Series([group["qty"].min(), group["qty"].max()]),
+        lambda group: group["qty"].quantile([0, 1]),
+        lambda group: group["qty"].value_counts(),
+    ],
+)
+@pytest.mark.parametrize("group_keys", [True, False])
+def test_a_single_group_gives_what_it_gives_among_several(fn, group_keys):
+    frame = pd.DataFrame({"shop": [*"aaabbb"], "qty": [1, 0, 2] * 2, "price": 1.5})
+    alone, among = (
+        fq.apply(fn, rows.groupby("shop", group_keys=group_keys), workers=0)
+        for rows in (frame[:3], frame)
+    )
+    assert type(alone) is type(among)
+    assert alone.equals(among.iloc[: len(among) // 2])
+
+
 def test_groups_results_by_key():
     keys = pd.Index(["a", "b", "c"], name="shop")
     assert_same(by_shop(lambda x: {"n": len(x)}), pd.DataFrame({"n": [1, 2, 1]}, index=keys))

@@ -291,7 +291,7 @@ def _described(dtype: Any) -> Any:
 def _are_labelled_by_rows(grouping: Grouping, results: dict[int, Any]) -> bool:
     """Tell whether the groups gave series of their own rows, as `cumsum` and `nlargest` do.
 
-    Series that share one index are rows of a frame, as in pandas. A single group's proves nothing.
+    Series that share one index are rows of a frame, as in pandas.
     """
     parts = list(results.values())
     if not all(isinstance(each, pd.Series) for each in parts):
@@ -304,12 +304,26 @@ def _are_labelled_by_rows(grouping: Grouping, results: dict[int, Any]) -> bool:
     for at, series in results.items():
         labels = index.take(order[bounds[at] : bounds[at + 1]])
         if not series.index.equals(labels) and (
-            len(parts) == 1
-            or series.index.nlevels != labels.nlevels
+            series.index.nlevels != labels.nlevels
+            or (len(parts) == 1 and _has_own_labels(series, grouping.data))
             or not series.index.isin(labels).all()
         ):
             return False
     return True
+
+
+def _has_own_labels(series: Any, data: Any) -> bool:
+    """Tell whether a series is labelled by something else than rows, even if rows have its labels.
+
+    Among several groups that shows in their labels. With one, their kind has to tell.
+    """
+    index = series.index
+    if index.names != data.index.names or index.dtype != data.index.dtype:
+        return True  # as from `value_counts` or `quantile`
+    if series.name is not None or index.empty:
+        return False
+    is_numbered = isinstance(index, pd.RangeIndex) and (index.start, index.step) == (0, 1)
+    return bool(is_numbered or (data.ndim == 2 and index.isin(data.columns).all()))
 
 
 LIBRARY = PandasLibrary()
