@@ -180,6 +180,26 @@ def test_values_far_larger_than_the_footer_says_come_in_bounded_scans(monkeypatc
     assert pq.read_metadata("out.parquet").num_row_groups > 2
 
 
+@pytest.mark.parametrize(
+    ("copies", "sources", "index"),
+    [
+        ([1, 1, 1], 1, [10, 12, 14]),
+        ([0, 2, 1], 1, [0, 1, 2]),
+        ([0, 1, 1], 1, [0, 1]),
+        ([0, 1, 1], 2, [0, 1, 2]),
+    ],
+)
+def test_a_range_index_is_kept_only_while_it_holds(copies, sources, index):
+    frame = pd.DataFrame({"n": pd.array([0, 1, 2], "Int64")}, index=pd.RangeIndex(10, 16, 2))
+    frame.to_parquet("0.parquet")
+    frame[:2].to_parquet("1.parquet")
+    paths = ["0.parquet", "1.parquet"][:sources]
+    fq.map_rows(lambda row: [row] * copies[row["n"]], paths, "out.parquet", workers=0)
+    written = pd.read_parquet("out.parquet")
+    assert (written.index.tolist(), written["n"].dtype) == (index, "Int64")
+    assert bool(pq.read_schema("out.parquet").pandas_metadata["index_columns"]) == (10 in index)
+
+
 def test_a_pandas_frame_keeps_its_index_and_categories(small_parts):
     sizes = pd.Categorical(["L"] * 70 + ["S"], ["S", "M", "L"], ordered=True)
     frame = pd.DataFrame({"size": sizes, "n": pd.array([1] * 70 + [None], "Int16")})

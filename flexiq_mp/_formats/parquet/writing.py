@@ -9,7 +9,7 @@ import contextlib
 import functools
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, filterfalse
+from itertools import chain, filterfalse, pairwise
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -23,6 +23,7 @@ from flexiq_mp._formats.parquet.adapter import ParquetTask
 from flexiq_mp._formats.parquet.fitting import declared_types
 from flexiq_mp._formats.parquet.nanoseconds import values_of, with_leaves
 from flexiq_mp._formats.parquet.outputs import Column, Outputs, size_of_table
+from flexiq_mp._formats.parquet.range_index import labelled_rows, without_index
 from flexiq_mp._formats.parquet.reading import Cursor, without_dictionaries
 from flexiq_mp._formats.parquet.spool import Spool
 from flexiq_mp._formats.parquet.values import checked_name, misfit_in
@@ -59,7 +60,8 @@ class ParquetWriter:
         self._path, self._fixed, self._columns = target.path, fixed, columns
         self._fields: dict[str, Any] = {}
         self._categories: dict[str, Any] = {}
-        self._first_schema = None
+        self._first_schema: Any = None
+        self._labelled_rows: int | None = None  # by pandas' range, while that may still hold
         for source in sources:
             self._learn(source)
         schemas = [_serialized(each) for each in (self._fields.values(), fixed)]
@@ -72,6 +74,7 @@ class ParquetWriter:
         self._states = {name: self._first_state(name) for name in columns or ()}
         self._pending: list[Any] = []  # tables, each with the columns and types that it came in
         self._pending_rows = self._pending_size = 0
+        self._repeats_rows = False
         self._spool = Spool(target)
 
     def write(self, results: Sequence[Any]) -> list[tuple[int, Exception]]:
@@ -83,6 +86,8 @@ class ParquetWriter:
             if len(outputs) == 1:
                 return [(0, error.args[0])]
         else:
+            if self._labelled_rows and any(b - a > 1 for a, b in pairwise(outputs.bounds or ())):
+                self._repeats_rows = True
             self._append(table, outputs.size)
             return []
         middle = len(outputs) // 2
@@ -91,6 +96,8 @@ class ParquetWriter:
 
     def finish(self) -> None:
         self._flush()
+        if self._repeats_rows or self.rows_written != self._labelled_rows:
+            self._drop_labels()
         names = (
             self._states or self._fields
         )  # With no rows, the sources' columns are the best guess.
@@ -104,7 +111,9 @@ class ParquetWriter:
     def _learn(self, source: Cursor) -> None:
         """Note a source's fields. Where sources differ, take a type that holds both, if any."""
         if self._first_schema is None:
-            self._first_schema = source.schema
+            self._first_schema, self._labelled_rows = source.schema, labelled_rows(source.schema)
+        else:
+            self._drop_labels()
         for field in source.schema:
             known = self._fields.setdefault(field.name, field)
             if pa.types.is_dictionary(field.type) and field.name not in self._categories:
@@ -115,6 +124,11 @@ class ParquetWriter:
                     (self._fields[field.name],) = pa.unify_schemas(
                         both, promote_options="permissive"
                     )
+
+    def _drop_labels(self) -> None:
+        """pandas would give them to the target's rows by position, and those have moved."""
+        if self._labelled_rows is not None:
+            self._first_schema, self._labelled_rows = without_index(self._first_schema), None
 
     def _first_state(self, name: str) -> _State:
         return _State(True) if name in self.declared else _State(False, NULL)
