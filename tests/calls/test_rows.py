@@ -355,3 +355,24 @@ def test_a_run_of_format_1_keeps_its_blank_rows_as_items(monkeypatch):
     note("mended")
     assert call(on_change="keep") == fq.CsvReport(2, 2, rows_blank=2, rows_padded=1)
     assert Path("out.csv").read_bytes().startswith(first) and notes("ran") == ["1", "2", "2"]
+
+
+async def awaited(value):
+    return value
+
+
+@pytest.mark.parametrize("source", ["csv", "parquet"])
+@pytest.mark.parametrize("target", ["csv", "jsonl", "parquet"])
+def test_a_lambda_may_return_a_generator_or_a_coroutine(source, target):
+    def fn(row):
+        return (
+            (row for _ in "ab")
+            if row["n"] == "two"
+            else awaited(row if row["n"] == "one" else None)
+        )
+
+    Path("rows.csv").write_text("n\none\ntwo\nnone\n")
+    fq.map_rows(dict, "rows.csv", f"in.{source}", workers=0)
+    fq.map_rows(fn, f"in.{source}", f"out.{target}", workers=0)
+    assert [row["n"] for row in fq.rows(f"out.{target}")] == ["one", "two", "two"]
+    assert list(fq.imap_csv(fn, "rows.csv", workers=0)) == [{"n": "one"}, [{"n": "two"}] * 2, None]

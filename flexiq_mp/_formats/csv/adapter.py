@@ -10,6 +10,7 @@ from flexiq_mp._formats.csv.rows import CsvRows, Row, fit_cells, places_of
 from flexiq_mp._formats.csv.syntax import Syntax, is_as_written
 from flexiq_mp._formats.files.lines import Lines
 from flexiq_mp._ipc.messages import Adapter
+from flexiq_mp._worker.call_shapes import finished
 
 _NUMBERS = frozenset({int, float, bool})
 
@@ -26,8 +27,8 @@ class ValueTask(_CsvAdapter):
     def prepare(self, items: Sequence[Any]) -> tuple[Sequence[Any], Callable[[Any], Any]]:
         fn = self.fn
         if self.skips_some(items):
-            return items, lambda row: (fn(row),) if any(row.values()) else ()
-        return items, lambda row: (fn(row),)
+            return items, lambda row: (finished(fn(row)),) if any(row.values()) else ()
+        return items, lambda row: (finished(fn(row)),)
 
 
 class RowTask(_CsvAdapter):

@@ -10,6 +10,7 @@ from flexiq_mp._ipc.messages import Adapter
 from flexiq_mp._model.payloads import Block
 from flexiq_mp._pickling.packed import Packed
 from flexiq_mp._pickling.serializer import Serializer
+from flexiq_mp._worker.call_shapes import finished
 from flexiq_mp.errors import RowsError
 
 if TYPE_CHECKING:
@@ -136,6 +137,7 @@ class RowFormat(Protocol):
 
 def rows_in(result: Any, error: type[RowsError] = RowsError) -> list[Mapping[Any, Any]]:
     """Return the output rows in what a function returned, or raise if it is no such thing."""
+    result = finished(result)
     if result is None:
         return []
     is_several = isinstance(result, (list, tuple))
