@@ -69,13 +69,13 @@ class MacosSocket(socket.socket):
 
     refusals = 3
 
-    def sendmsg(self, chunks, rights=()):
+    def sendmsg(self, chunks, rights, flags):
         if sum(map(len, chunks)) >= 2**31:
             raise OSError(errno.EINVAL, "too large")
         if rights and self.refusals:
             self.refusals -= 1
             raise OSError(errno.EMSGSIZE, "no room for the descriptor")
-        return super().sendmsg(chunks, rights)
+        return super().sendmsg(chunks, rights, flags)
 
 
 @pytest.fixture
@@ -96,6 +96,17 @@ def test_a_descriptor_that_meets_a_full_socket_is_sent_later(ends):
         wait_until(sender.flush)
         (blob,) = wait_until(receiver.receive)
         assert blob.map() == b"content"
+
+
+@pytest.mark.parametrize("number", [errno.ENOTCONN, errno.EPROTOTYPE])
+@pytest.mark.parametrize("has_file", [False, True])
+def test_a_peer_that_is_closing_counts_as_gone(ends, monkeypatch, number, has_file):
+    def refuse(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(MacosSocket, "sendmsg", refuse)
+    with pytest.raises(BrokenPipeError):
+        Connection(ends[0]).send(Blob.write([b"content"]) if has_file else "message")
 
 
 def test_two_gibibytes_are_written_in_pieces(ends, monkeypatch):

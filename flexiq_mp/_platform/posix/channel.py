@@ -26,6 +26,12 @@ _MAX_CHUNKS = 256  # for one system call
 _BUFFERS = (socket.SO_SNDBUF,) if USES_LINUX_CALLS else (socket.SO_SNDBUF, socket.SO_RCVBUF)
 # Linux limits the descriptors under way. macOS does not wait for room for one, even when blocking.
 _NO_ROOM_FOR_FILE = errno.ETOOMANYREFS, errno.EMSGSIZE
+_PEER_IS_CLOSING = errno.ENOTCONN, errno.EPROTOTYPE  # macOS's answers in place of EPIPE
+# A script may have restored SIGPIPE, and a write to a dead worker would then kill it.
+if sys.platform == "darwin":
+    _SEND_FLAGS, _QUIET_OPTIONS = 0, [0x1022]  # SO_NOSIGPIPE
+else:
+    _SEND_FLAGS, _QUIET_OPTIONS = socket.MSG_NOSIGNAL, list[int]()
 
 
 class TryLaterError(OSError):
@@ -54,13 +60,13 @@ class Channel:
 
     def send(self, chunks: Sequence[bytes | bytearray | memoryview]) -> int:
         """Write what fits of the chunks, and return how many bytes, or raise `BlockingIOError`."""
-        return self._socket.sendmsg(chunks[:_MAX_CHUNKS] if USES_LINUX_CALLS else _clipped(chunks))
+        return _send(self._socket, chunks[:_MAX_CHUNKS] if USES_LINUX_CALLS else _clipped(chunks))
 
     def send_file(self, header: bytes | bytearray | memoryview, descriptor: int) -> int:
         """Send a header like `send`, and with its first byte a copy of the descriptor."""
         rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(descriptor)
         try:
-            return self._socket.sendmsg([header], [rights])
+            return _send(self._socket, [header], [rights])
         except OSError as error:
             if error.errno in _NO_ROOM_FOR_FILE:
                 raise TryLaterError(*error.args) from None
@@ -98,7 +104,10 @@ class Channel:
 
 
 class Pipe:
-    """The pool's end of a one-way pipe. It raises `BlockingIOError` where it would have to wait."""
+    """The pool's end of a one-way pipe. It raises `BlockingIOError` where it would have to wait.
+
+    One that the pool writes is a socket, as a write to a real pipe may raise SIGPIPE.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -111,7 +120,12 @@ class Pipe:
         return os.read(self._descriptor, size)
 
     def write(self, data: bytes) -> int:
-        return os.write(self._descriptor, data)
+        end = socket.socket(fileno=self._descriptor)
+        try:
+            end.setblocking(False)  # or a default timeout for sockets would apply
+            return _send(end, [data])
+        finally:
+            end.detach()
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -119,7 +133,7 @@ class Pipe:
 
 def open_channel() -> tuple[Channel, list[int]]:
     """Return the pool's side of a new channel, and the descriptors that make the worker's."""
-    ours, theirs = socket.socketpair()
+    ours, theirs = _socket_pair()
     for end in (ours, theirs):
         for buffer in _BUFFERS:
             with contextlib.suppress(OSError):
@@ -129,8 +143,30 @@ def open_channel() -> tuple[Channel, list[int]]:
 
 def open_pipe(*, we_read: bool) -> tuple[Pipe, int]:
     """Return the pool's end of a new pipe, and the descriptor of the worker's."""
-    read_end, write_end = os.pipe()
-    return (Pipe(read_end), write_end) if we_read else (Pipe(write_end), read_end)
+    ours, theirs = os.pipe() if we_read else (end.detach() for end in _socket_pair())
+    return Pipe(ours), theirs
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    ends = socket.socketpair()
+    for end in ends:
+        end.setblocking(True)  # whatever the caller's `socket.setdefaulttimeout`
+        for option in _QUIET_OPTIONS:
+            end.setsockopt(socket.SOL_SOCKET, option, 1)
+    return ends
+
+
+def _send(
+    end: socket.socket,
+    chunks: Sequence[bytes | bytearray | memoryview],
+    rights: Sequence[tuple[int, int, bytes]] = (),
+) -> int:
+    try:
+        return end.sendmsg(chunks, rights, _SEND_FLAGS)
+    except OSError as error:
+        if error.errno in _PEER_IS_CLOSING:
+            raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from None
+        raise
 
 
 def _clipped(chunks: Sequence[bytes | bytearray | memoryview]) -> list[memoryview]:

@@ -29,5 +29,5 @@ class Selector(selectors.DefaultSelector):
 
     def close(self) -> None:
         super().close()
+        self._writer.close()  # first, or a late `wake` could raise SIGPIPE
         self._reader.close()
-        self._writer.close()
