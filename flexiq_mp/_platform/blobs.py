@@ -6,6 +6,7 @@ import _thread
 import contextlib
 import mmap
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -182,6 +183,16 @@ class Blob:
 def holds_files() -> bool:
     """Tell whether any blob has its file open or mapped in this process."""
     return bool(_descriptors or _mappings)
+
+
+def temporary_room() -> int:
+    """Return the free bytes in the folder of temporary files."""
+    import shutil
+
+    try:
+        return shutil.disk_usage(_platform.temporary_folder()).free
+    except OSError:
+        return sys.maxsize
 
 
 def _spare_descriptors() -> int:

@@ -22,6 +22,7 @@ from flexiq_mp._model.payloads import DeadLetter
 from flexiq_mp._model.ranges import Span
 from flexiq_mp._model.records import ItemChunk
 from flexiq_mp._model.states import RunState
+from flexiq_mp._platform import blobs
 from flexiq_mp._runs.read_ahead import ReadAhead, ResultReleaser
 from flexiq_mp._runs.result_buffer import ResultBuffer, ResultCounter, Results
 from flexiq_mp._runs.runtime import note_consumer
@@ -344,7 +345,7 @@ class MapDriver:
             os.strerror(number) in str(error) for number in _NO_ROOM
         ):
             return True
-        room = _platform.temporary_room()
+        room = blobs.temporary_room()
         with contextlib.suppress(StoreError):
             return room < _MIN_ROOM and room < store.read(queries.size)
         return True

@@ -66,7 +66,7 @@ def open_file(path: str) -> sqlite3.Connection:
     try:
         found = _format_of(connection, path)
         if not found:
-            os.chmod(path, 0o600)
+            _make_private(path)
             # An empty file has nothing to lose, and each sync costs milliseconds.
             connection.executescript(
                 "PRAGMA synchronous = OFF; PRAGMA page_size = 4096; PRAGMA auto_vacuum = 2;"
@@ -100,6 +100,14 @@ def _create_privately(path: str) -> None:
         raise StoreError(f"{path} cannot be a store: it is not a file")
     if 0 < os.path.getsize(path) < _MIN_DATABASE_SIZE:  # SQLite takes a one-byte file for empty.
         raise StoreError(f"{path} is not a database, and was left as it is")
+
+
+def _make_private(path: str) -> None:
+    try:
+        os.chmod(path, 0o600)
+    except PermissionError:
+        if not _platform.is_on_network(path):  # A share's mount may set the mode of all its files.
+            raise
 
 
 def _format_of(connection: sqlite3.Connection, path: str) -> int:

@@ -126,7 +126,7 @@ TEMPORARY = """
     from faults.full_disk import limit_file_size
     from support import wait_until
     import flexiq_mp as fq
-    from flexiq_mp import _platform
+    from flexiq_mp._platform import blobs
 
     def held():
         sizes = []
@@ -142,7 +142,7 @@ TEMPORARY = """
         limit_file_size(8 << 20)
         items = [100_000] * 1_000
     else:
-        _platform.temporary_room = lambda: 1 << 20
+        blobs.temporary_room = lambda: 1 << 20
         items = [2 << 20] * 5 + [-1]
     try:
         fq.map(bytearray, items, workers=1)

@@ -6,6 +6,7 @@ With `FLEXIQ_MP_NO_LINUX_CALLS=1` in its environment, Linux takes the path that 
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import math
 import mmap
@@ -31,6 +32,8 @@ SYSTEM_FOLDERS = (
 LIBRARY_FOLDERS = (os.path.join(os.path.dirname(os.__file__), ""),)  # Python's own
 
 _MAX_WRITE_SIZE = 1 << 30  # macOS refuses 2 GiB, where Linux shortens the write.
+# How shares, and a virtual machine's shared folders, say that they cannot sync a folder.
+_CANNOT_SYNC = errno.EINVAL, errno.ENOTSUP, errno.EBADF
 _AT_FDCWD = -2  # macOS's
 _NETWORK_FILE_SYSTEMS = {
     *("nfs", "nfs4", "cifs", "smbfs", "smb3", "afpfs", "webdav", "davfs", "ncpfs", "coda"),
@@ -101,13 +104,13 @@ def nameless_file(folder: str | None = None, mode: int = 0o600) -> int:
     It lies in `folder`, or by default with the other temporary files.
     """
     # Not `tempfile` first: it tries the folder out with a named file.
-    if (descriptor := linkable_file(folder or _temporary_folder(), mode)) is not None:
+    if (descriptor := linkable_file(folder or temporary_folder(), mode)) is not None:
         return descriptor
     if folder is None:
         import tempfile
 
         # Without `dir` it sets `tempfile.tempdir`, which would look like a change by the caller.
-        usual = _temporary_folder()
+        usual = temporary_folder()
         with tempfile.TemporaryFile(dir=usual if os.access(usual, os.W_OK) else None) as file:
             return os.dup(file.fileno())
     path = os.path.join(folder, f".flexiq-mp-{os.urandom(8).hex()}")
@@ -152,7 +155,9 @@ def copy_access(descriptor: int, model: str) -> None:
         for owner in (-1, old.st_uid):
             with contextlib.suppress(OSError):  # Only root may give a file away.
                 os.fchown(descriptor, owner, old.st_gid)
-        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+        # A share that gives all its files one mode may refuse even to set that one.
+        if (mode := stat.S_IMODE(old.st_mode)) != stat.S_IMODE(os.fstat(descriptor).st_mode):
+            os.fchmod(descriptor, mode)
 
 
 def is_in_use(error: OSError) -> bool:
@@ -165,17 +170,8 @@ def retry_while_in_use(change: Callable[..., object], *paths: str) -> None:
     change(*paths)
 
 
-def temporary_room() -> int:
-    """Return the free bytes in the folder of temporary files."""
-    import shutil
-
-    try:
-        return shutil.disk_usage(_temporary_folder()).free
-    except OSError:
-        return sys.maxsize
-
-
-def _temporary_folder() -> str:
+def temporary_folder() -> str:
+    """Return the folder of temporary files."""
     return os.environ.get("TMPDIR") or "/tmp"
 
 
@@ -317,6 +313,9 @@ def sync_path(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         sync_file(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC or not os.path.isdir(path):
+            raise
     finally:
         os.close(descriptor)
 

@@ -81,7 +81,7 @@ def nameless_file(folder: str | None = None, mode: int = 0o600) -> int:
     if folder is None:  # Keep it in the cache. A file with a folder may become an output.
         flags |= os.O_SHORT_LIVED
     name = f".flexiq-mp-{os.urandom(8).hex()}"
-    return os.open(os.path.join(long_path(folder or _temporary_folder()), name), flags)
+    return os.open(os.path.join(long_path(folder or temporary_folder()), name), flags)
 
 
 def linkable_file(folder: str, mode: int = 0o600) -> int | None:
@@ -136,17 +136,8 @@ def retry_while_in_use(call: Callable[..., _T], *arguments: object) -> _T:
         time.sleep(0.02)
 
 
-def temporary_room() -> int:
-    """Return the free bytes in the folder of temporary files."""
-    import shutil
-
-    try:
-        return shutil.disk_usage(_temporary_folder()).free
-    except OSError:
-        return sys.maxsize
-
-
-def _temporary_folder() -> str:
+def temporary_folder() -> str:
+    """Return the folder of temporary files."""
     folders = filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP")))
     if folder := next(filter(os.path.isdir, folders), None):
         return os.path.abspath(folder)
