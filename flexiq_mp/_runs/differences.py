@@ -80,7 +80,9 @@ def seed_of(fingerprint: Fingerprint) -> str | None:
 
 
 def is_same_pickle(old: Block, new: Block) -> bool:
-    return old[:3] == new[:3] and have_same_bytes(old.payload, new.payload)
+    """Tell whether the new block is what the old one was, even if that has since been damaged."""
+    checksums = {old.payload.checksum, new.payload.checksum} - {None}
+    return old[:3] == new[:3] and len(checksums) < 2 and have_same_bytes(old.payload, new.payload)
 
 
 def changed_items(serializer: Serializer, old: Block, new: Sequence[Block]) -> list[int]:

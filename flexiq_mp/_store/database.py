@@ -216,8 +216,7 @@ class Store:
                 except (sqlite3.Error, OSError) as error:
                     if getattr(error, "errno", 0) is None:
                         raise  # It came from the caller's signal handler, not from the system.
-                    while self._open and self._open.file_writes:
-                        self._blob_store.rollback(*self._open.file_writes.pop())
+                    self._undo_file_writes()
                     if not _is_busy(error) or (give_up and give_up()):
                         raise self._explain(error) from None
             time.sleep(0.002)
@@ -234,7 +233,11 @@ class Store:
             # This `with` and the lock's both exit in C, so Ctrl-C leaves neither held.
             with tx.connection:
                 tx.connection.execute(begin)
-                result = work(tx)
+                try:
+                    result = work(tx)
+                except BaseException:  # Later, Ctrl-C would leave it open whether it committed.
+                    self._undo_file_writes()
+                    raise
                 if checkpointer:
                     if self._locks and not self._locks.has_wal:  # Such a commit is on disk at once.
                         self._blob_store.sync()
@@ -247,6 +250,10 @@ class Store:
         if tx.dropped_blobs:
             self._blob_store.remove_dropped(tx.dropped_blobs)
         return result
+
+    def _undo_file_writes(self) -> None:
+        while self._open and self._open.file_writes:
+            self._blob_store.rollback(*self._open.file_writes.pop())
 
     def _get_checkpointer(self) -> Checkpointer | None:
         if self.path and not self._checkpointer:

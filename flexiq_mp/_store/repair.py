@@ -16,10 +16,13 @@ _FINISHED = NodeState.COMPLETED, NodeState.SKIPPED
 
 
 def find_lost(tx: Transaction, run: int, *, with_items: bool) -> set[int]:
-    """Read a claimed run's code and blocks, and return the keys of the payloads that are lost."""
+    """Read a claimed run's code, blocks and dead letters, and return the lost payloads' keys."""
+    ours = "node IN (SELECT key FROM nodes WHERE run = ?1)"
     rows = tx.rows(
-        "SELECT parcel FROM code WHERE run = ?1 UNION SELECT parcel FROM spans"
-        " WHERE node IN (SELECT key FROM nodes WHERE run = ?1) AND (?2 OR role <> ?3)",
+        "SELECT parcel FROM code WHERE run = ?1"
+        f" UNION SELECT parcel FROM spans WHERE {ours} AND (?2 OR role <> ?3)"
+        f" UNION SELECT parcel FROM failures WHERE {ours}"
+        " AND parcel IS NOT NULL AND retry_at IS NULL AND cleared IS NULL",
         run,
         with_items,
         Role.ITEMS,

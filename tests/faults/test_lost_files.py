@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,10 @@ from faults import kit
 from support import note
 
 import flexiq_mp as fq
+from flexiq_mp._model.payloads import Payload
+from flexiq_mp._platform.blobs import Blob
+from flexiq_mp._store import blocks, runs
+from flexiq_mp._store.database import Store
 
 PACKED, LARGE = 300_000, 1 << 20
 JOB = {"store": "job.db", "run_id": "job", "workers": 1}
@@ -130,6 +135,56 @@ def test_a_large_exception_can_be_read_with_and_without_its_blob():
         assert len(client.run("job").failures()[0].exception.data) == LARGE
         lose_all()
         assert "KeyError" in str(client.run("job").failures()[0].exception)
+
+
+def zero_content():
+    """Do what a power cut may: keep each file's length and first bytes, and lose its "x"s."""
+    for path in Path().glob("job.db-blobs/*/*"):
+        path.write_bytes(path.read_bytes().replace(b"x" * 1024, bytes(1024)))
+
+
+def test_a_runs_next_owner_does_not_trust_a_damaged_exception():
+    def task(_):
+        error = KeyError("k")
+        error.data = b"x" * LARGE
+        raise error
+
+    fq.map(task, [0], on_error="collect", **JOB)
+    zero_content()
+    store = Store("job.db")
+    try:
+        ((run, node),) = kit.sql("job.db", "SELECT run, key FROM nodes")
+        store.write(runs.note_owner, run)
+        (letter,) = store.read_trusted(blocks.dead_letters, node, 0, 1)
+    finally:
+        store.close()
+    assert "checksum" in letter.error.pickled.lost
+
+
+def test_an_item_that_equals_a_damaged_one_does_not_get_its_result():
+    assert fq.map(max, [b"x" * LARGE], **JOB) == [ord("x")]
+    zero_content()
+    assert fq.map(max, [bytes(LARGE)], **JOB) == [0]
+
+
+@pytest.mark.parametrize("path", ["job.db", None])
+def test_an_interrupted_transaction_leaves_no_file(path):
+    def put(tx):
+        tx.put(run, Payload(b"", blob))
+        raise KeyboardInterrupt
+
+    store, blob = Store(path), Blob.write([b"content"])
+    run = store.write(
+        lambda tx: tx.run(
+            "INSERT INTO runs (id, kind, name, state, served, created_at, folder)"
+            " VALUES ('a', 'map', 'f', 'pending', 0, 0, 'folder')"
+        )
+    )
+    with pytest.raises(KeyboardInterrupt):
+        store.write(put)
+    reference, blob = weakref.ref(blob), None
+    store.close()
+    assert reference() is None and not [*Path().glob("job.db-blobs/*/*")]
 
 
 def test_a_csv_job_gives_the_same_file_again():
