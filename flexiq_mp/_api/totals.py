@@ -25,7 +25,7 @@ def stored_total(store: Store, run: int, serializer: Serializer) -> Any:
     whole = store.read(_whole_total, run)
     if whole and (total := read_total(serializer, whole[0])):
         return total[0]
-    fold = Fold.of(serializer.load(store.read(queries.code, run, "function", FOLD)[FOLD]))
+    fold = Fold.of(serializer.load(store.read(queries.function, run, FOLD)))
     return fold.result(serializer, [])
 
 

@@ -190,7 +190,7 @@ class ActiveRun:
     def _code(self, name: str) -> Payload:
         if self._held:
             return self._held.spec.functions[name]
-        return self._read(queries.code, self.key, "function", name)[name]
+        return self._read(queries.function, self.key, name)
 
     def _task(self, node: Node, *, asks_memory: bool) -> TaskSpec:
         if node not in self._tasks:

@@ -21,7 +21,7 @@ from flexiq_mp._coordinator.commit import Commit
 from flexiq_mp._coordinator.session import RunSession
 from flexiq_mp._model.memory import MemoryReading
 from flexiq_mp._model.payloads import ErrorRecord
-from flexiq_mp._model.ranges import Span
+from flexiq_mp._model.ranges import Span, count_in
 from flexiq_mp._model.records import BatchTiming, Reuse
 from flexiq_mp._model.states import RunState
 from flexiq_mp._pool.protocol import Batch, BatchResult, Pool
@@ -143,7 +143,7 @@ class Engine:
         assignment = self._assignments[batch]
         run: ActiveRun
         run, node = assignment.request.owner
-        completed = sum(block.stop - block.start for block in outcome.results)
+        completed = count_in(outcome.results)
         ran = completed + len(outcome.faults)
         outcomes.measure(assignment, batch, outcome, ran)
         if outcome.needs:

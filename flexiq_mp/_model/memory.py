@@ -27,8 +27,11 @@ def memory_definition(step: str) -> str:
     return f"flexiq_mp:memory:{step}"
 
 
+def is_number(value: object) -> bool:
+    return hasattr(type(value), "__float__") and not isinstance(value, bool)
+
+
 def check_bytes(name: str, value: Any) -> int:
-    is_number = hasattr(type(value), "__float__") and not isinstance(value, bool)
-    if not (is_number and 0 <= value < float("inf")):
+    if not (is_number(value) and 0 <= value < float("inf")):
         raise OptionError(f"{name} must be a number of bytes, 0 or more, not {value!r}")
     return int(value)

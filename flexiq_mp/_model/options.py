@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Final, Literal, TypedDict
 
-from flexiq_mp._model.memory import check_bytes
+from flexiq_mp._model.memory import check_bytes, is_number
 from flexiq_mp.errors import OptionError
 from flexiq_mp.stored import public, stored_name
 
@@ -33,8 +33,7 @@ def check_optional_integer(name: str, value: Any, least: int | None = None) -> i
 
 
 def check_seconds(name: str, value: Any, *, zero: bool) -> float:
-    is_number = hasattr(type(value), "__float__") and not isinstance(value, bool)
-    if not is_number or not math.isfinite(value) or value < 0 or (value == 0 and not zero):
+    if not is_number(value) or not math.isfinite(value) or value < 0 or (value == 0 and not zero):
         bound = "0 or more" if zero else "more than 0"
         raise OptionError(f"{name} must be a number of seconds, {bound}, not {value!r}")
     return float(value)

@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Span = tuple[int, int]
+
+
+def count_in(spans: Iterable[tuple[Any, ...]]) -> int:
+    """Count the indices in spans, or in blocks and other tuples that begin as a span does."""
+    count: int = sum([span[1] - span[0] for span in spans])
+    return count
 
 
 class Groups(NamedTuple):

@@ -17,6 +17,7 @@ from flexiq_mp._display.text import print_notice
 from flexiq_mp._formats.base import Source
 from flexiq_mp._formats.files.contracts import Scan, Scanned, scan_here
 from flexiq_mp._model.payloads import ErrorRecord
+from flexiq_mp._model.ranges import count_in
 from flexiq_mp._model.records import CODE, Fingerprint, ItemChunk, RunKind, RunRecord
 from flexiq_mp._model.states import RunState
 from flexiq_mp._platform.sync import SimpleQueue
@@ -153,7 +154,7 @@ class RunManager:
                 self._submit_files(session, config, request)
             elif source and not buffer:
                 done = self.store.read(queries.map_progress, key)[1]
-                tasks = source.position - sum(stop - start for start, stop in done)
+                tasks = source.position - count_in(done)
                 try:
                     self.start(session, config, request._replace(tasks=tasks), needs_room=True)
                 except RequestRejectedError:

@@ -22,7 +22,7 @@ from typing import Any
 from flexiq_mp._display.text import pluralize, print_notice
 from flexiq_mp._fingerprint import keys as content
 from flexiq_mp._model.payloads import Block, Payload
-from flexiq_mp._model.ranges import IndexSet
+from flexiq_mp._model.ranges import IndexSet, count_in
 from flexiq_mp._model.records import Reuse, Role, StoredSpan
 from flexiq_mp._pickling.layout import have_same_bytes
 from flexiq_mp._pickling.packed import contents_of
@@ -49,9 +49,7 @@ class Tally:
     gone: int = 0  # reused, although a file has gone
 
     def add(self, items: int, reuse: Reuse) -> None:
-        reused, stale = (
-            sum(s.stop - s.start for s in spans) for spans in (reuse.results, reuse.stale)
-        )
+        reused, stale = count_in(reuse.results), count_in(reuse.stale)
         self.reused += reused
         self.stale += stale
         self.new += items - reused - stale

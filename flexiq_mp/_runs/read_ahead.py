@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from flexiq_mp._coordinator.commands import DropItems, ResultEvent
 from flexiq_mp._coordinator.session import RunSession
-from flexiq_mp._model.ranges import IndexSet
+from flexiq_mp._model.ranges import IndexSet, count_in
 from flexiq_mp._model.records import ItemChunk
 
 _RELEASE_AFTER_PIECES, _RELEASE_AFTER_ITEMS = 16, 4_096
@@ -39,7 +39,7 @@ class ReadAhead:
 
     def note_results(self, event: ResultEvent, stored_result_bytes: float) -> None:
         """Learn the pace from an event. Reused results count as a batch that took no time."""
-        reused = sum(stop - start for start, stop in event.reused)
+        reused = count_in(event.reused)
         self._batch_size = max(reused, self._batch_size or 0) if reused else event.batch_size
         if self._counts_results:
             self._result_bytes = stored_result_bytes if reused else event.bytes_per_result

@@ -43,14 +43,22 @@ def check_modules(claim: Claim, record: RunRecord, *, accept: bool, keep: bool) 
 
     edited = edits.edited_files(world) if found else edits.edited_since(record.settings["modules"])
     if edited and not accept and any(node.progress.completed for node in record.nodes):
-        raise RunMismatchError(
-            f"run {record.id!r} has results from before {', '.join(edited)} changed. To keep them"
-            " and go on, give retry() the fixed function, or `flexiq-mp resume` --on-change keep;"
-            " to start afresh, make the call again with on_change='restart'"
-        )
+        change = f"{', '.join(edited)} changed"
+        raise outdated_results_error(record, change, "the fixed function or on_change='keep'")
     if edited or not found:
         rewritten = with_edits(record, stored)
         claim.write(lambda tx, run: changes.save_code(tx, run, "definition", rewritten))
+
+
+def outdated_results_error(
+    record: RunRecord, change: str, remedy: str = "on_change='keep'"
+) -> RunMismatchError:
+    """Make the error for a retry that would add to results from before a change."""
+    return RunMismatchError(
+        f"run {record.id!r} has results from before {change}. To keep them and go on, give retry()"
+        f" {remedy}, or `flexiq-mp resume` --on-change keep; to start afresh, make the call again"
+        " with on_change='restart'"
+    )
 
 
 def with_edits(record: RunRecord, stored: Mapping[str, Payload]) -> dict[str, Payload]:
@@ -89,7 +97,7 @@ def check_unreplaced(session: RunSession, record: RunRecord, step: str | None) -
     for node in record.nodes:
         if node.progress.state is not NodeState.COMPLETED or node.progress.failed:
             name = node.plan.name
-            payload = store.read(queries.code, record.key, "function", name)[name]
+            payload = store.read(queries.function, record.key, name)
             if redefined := _redefined(payload, session.serializer.registry.stored, vars(main)):
                 print_notice(
                     f"{redefined}() has been redefined, and the retry runs it as it was. For the"
@@ -130,7 +138,7 @@ def replace_function(
     store, serializer, name = session.claim.store, session.serializer, node.plan.name
 
     def load(name: str) -> Any:
-        return serializer.load(store.read(queries.code, record.key, "function", name)[name])
+        return serializer.load(store.read(queries.function, record.key, name))
 
     constants: Mapping[str, Any] = {}
     if record.settings.get("has_kwargs"):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from flexiq_mp._coordinator.commands import Invalidate, ResultEvent
 from flexiq_mp._coordinator.session import RunSession
 from flexiq_mp._model.payloads import Block, DeadLetter, FailedAttempt
-from flexiq_mp._model.ranges import IndexSet, Span
+from flexiq_mp._model.ranges import IndexSet, Span, count_in
 from flexiq_mp._model.records import Role, StoredSpan
 from flexiq_mp._pickling.results import Unpacker
 from flexiq_mp._store import blocks, kept
@@ -164,7 +164,7 @@ class ResultBuffer:
         for piece in _joined(sorted(pieces, key=itemgetter(0))):
             self._admit(piece)
         self._stored.remove(start, page[-1].stop)
-        used = sum(span.stop - span.start for span in page)
+        used = count_in(page)
         self.stored_result_bytes = max(1.0, size / max(used, unpickled))
         budget = _PAGE_BYTES * min(_MAX_SCATTER, max(1, unpickled // used))
         self._page_items = max(1, min(8 * used, int(budget / self.stored_result_bytes)))

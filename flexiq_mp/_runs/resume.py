@@ -13,6 +13,7 @@ from flexiq_mp._display.text import pluralize, print_notice
 from flexiq_mp._formats.base import Source
 from flexiq_mp._model.fold_tree import FOLD
 from flexiq_mp._model.payloads import Payload
+from flexiq_mp._model.ranges import count_in
 from flexiq_mp._model.records import (
     INPUT,
     INPUT_FILE,
@@ -118,7 +119,7 @@ class Resumer:
             self._position = chunk.blocks[-1].stop if chunk.blocks else self._position
             chunk = self._totals.add(chunk, reuse)
             reuse = chunk.reuse or Reuse()
-        self._tally.add(sum(block.stop - block.start for block in chunk.blocks), reuse)
+        self._tally.add(count_in(chunk.blocks), reuse)
         if chunk.last:
             self._matcher = None
             self._report()
@@ -315,7 +316,7 @@ class Resumer:
         node = self._stored.nodes[0]
         if folded := self._store.read(totals.results_of, node.key):
             self._totals, self._position = WholeTotals(folded, begun), source.position
-            self._tally.new += sum(s.stop - s.start for s in begun if s.parcel in folded)
+            self._tally.new += count_in(span for span in begun if span.parcel in folded)
         reader, files = KeyReader(self._store, self._serializer, 4), self._files[node.plan.name]
         usable = self._store.read(kept.generations, node.key, self._form(old=False))
         self._matcher = Matcher(self._store, node.key, reader, files, usable)

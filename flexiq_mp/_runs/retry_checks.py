@@ -6,10 +6,10 @@ from flexiq_mp._display.text import pluralize, print_notice
 from flexiq_mp._model.records import RunKind, RunRecord
 from flexiq_mp._runs import step_checks
 from flexiq_mp._runs.file_checks import FileCheck
+from flexiq_mp._runs.replace import outdated_results_error
 from flexiq_mp._store import kept, runs
 from flexiq_mp._store.claims import Claim
 from flexiq_mp._store.transaction import Transaction
-from flexiq_mp.errors import RunMismatchError
 
 
 def check_shared_files(claim: Claim, record: RunRecord, *, accept: bool) -> None:
@@ -22,12 +22,7 @@ def check_shared_files(claim: Claim, record: RunRecord, *, accept: bool) -> None
             continue  # `check_step` will drop its old results.
         found = files.changed_shared()
         if found and not accept and node.progress.completed:
-            raise RunMismatchError(
-                f"run {record.id!r} has results from before"
-                f" {'; '.join(each.phrase for each in found[:8])}. To keep them and go on, give"
-                " retry() on_change='keep', or `flexiq-mp resume` --on-change keep; to start"
-                " afresh, make the call again with on_change='restart'"
-            )
+            raise outdated_results_error(record, "; ".join(each.phrase for each in found[:8]))
         if found:
             adopted.append((node, files))
     for node, files in adopted:

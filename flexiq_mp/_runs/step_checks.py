@@ -80,7 +80,7 @@ def set_aside(
         if node.progress.failed and node.progress.state is NodeState.COMPLETED:
             changes.recount(tx, node.key)  # Until its dead letters have run, it has not settled.
     if unsettled:
-        tx.run("UPDATE runs SET state = 'pending' WHERE key = ?", run)
+        changes.mark_pending(tx, run)
 
 
 def _keep(

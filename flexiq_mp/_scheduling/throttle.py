@@ -10,7 +10,7 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from flexiq_mp._model.options import TaskOptions, Throttle
-from flexiq_mp._model.ranges import Groups, IndexSet, Span
+from flexiq_mp._model.ranges import Groups, IndexSet, Span, count_in
 from flexiq_mp._scheduling.backlog import Backlog, Rank
 from flexiq_mp._scheduling.memory import Demand
 from flexiq_mp._scheduling.sizing import BatchSizer
@@ -133,7 +133,7 @@ class Parent:
                 piece.items.remove(start, stop)
         if found:
             self.pieces = [piece for piece in self.pieces if piece.items]
-            self.unassigned -= sum(high - low for low, high in found)
+            self.unassigned -= count_in(found)
         return found
 
 

@@ -140,6 +140,10 @@ def forget_outcomes(tx: Transaction, node: int, spans: Sequence[tuple[int, int]]
     recount(tx, node)
 
 
+def mark_pending(tx: Transaction, run: int) -> None:
+    tx.run("UPDATE runs SET state = 'pending' WHERE key = ?", run)
+
+
 def recount(tx: Transaction, node: int) -> None:
     """Count a node's outcomes anew, and reopen it and its run."""
     totals.drop_outdated(tx, node)

@@ -143,6 +143,10 @@ def code(tx: Transaction, run: int, kind: str, name: str | None = None) -> dict[
     return {name: tx.get(payload) for name, payload in rows}
 
 
+def function(tx: Transaction, run: int, step: str) -> Payload:
+    return code(tx, run, "function", step)[step]
+
+
 def shared_code(tx: Transaction, run: int) -> dict[str, dict[str, Payload]]:
     """Load a run's initializer and definitions, by kind and name."""
     found: dict[str, dict[str, Payload]] = {"initializer": {}, "definition": {}}

@@ -58,7 +58,7 @@ def forget_lost(tx: Transaction, run: int, lost: Collection[int]) -> None:
                 damaged.add(producer.plan.name)
     if damaged:
         _reopen(tx, nodes, queries.load_summary(tx, run).nodes, damaged)
-        tx.run("UPDATE runs SET state = 'pending' WHERE key = ?", run)
+        changes.mark_pending(tx, run)
 
 
 def _reopen(
