@@ -60,7 +60,7 @@ class ParquetWriter:
         self._path, self._fixed, self._columns = target.path, fixed, columns
         self._fields: dict[str, Any] = {}
         self._categories: dict[str, Any] = {}
-        self._first_schema: Any = None
+        self._first_schema = None
         self._labelled_rows: int | None = None  # by pandas' range, while that may still hold
         for source in sources:
             self._learn(source)
