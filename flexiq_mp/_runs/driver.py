@@ -195,7 +195,9 @@ class MapDriver:
 
     def delivered(self, start: int, count: int, *, failed: bool = False) -> None:
         self._delivered += count
-        if self._releaser and (self._lazy or not failed):  # A retry needs the item.
+        if self._releaser and self._folds:
+            self._releaser.add_later(start, start + count, self._read_ahead.item_bytes)
+        elif self._releaser and (self._lazy or not failed):  # A retry needs the item.
             self._releaser.add(start, start + count, is_large=self._read_ahead.has_large_values)
 
     def skip(self, letter: DeadLetter) -> None:

@@ -16,6 +16,7 @@ from flexiq_mp._display.output import RunOutput
 from flexiq_mp._display.text import print_notice
 from flexiq_mp._formats.base import Source
 from flexiq_mp._formats.files.contracts import Scan, Scanned, scan_here
+from flexiq_mp._model.fold_tree import FOLD
 from flexiq_mp._model.payloads import ErrorRecord
 from flexiq_mp._model.ranges import count_in
 from flexiq_mp._model.records import CODE, Fingerprint, ItemChunk, RunKind, RunRecord
@@ -213,13 +214,22 @@ class RunManager:
                 check_resumable(session.claim, record)
             else:
                 self._store_rest(session.claim, record, rest)
+            rejected: dict[str, list[int]] = {}
             if function is not None:
-                live |= replace.replace_function(session, self.mode, record, function, node, live)
+                from flexiq_mp._runs import rejected_values
+
+                chosen = replace.chosen_node(record, node)
+                live |= replace.replace_function(session, self.mode, record, function, chosen, live)
+                indices = rejected_values.find(session, record, chosen, live.get(FOLD))
+                if record.kind is RunKind.WORKFLOW:
+                    rejected[chosen.plan.name] = indices
+                elif indices:
+                    session.claim.write(rejected_values.forget, chosen.key, indices)
             elif not ended:
                 replace.check_unreplaced(session, record, node)
             session.claim.write(runs.note_owner)
             if may_be_stale:
-                retry_checks.reopen(session.claim, record, accept=accept_edits)
+                retry_checks.reopen(session.claim, record, rejected, accept=accept_edits)
             environment = current_environment(record.settings, is_own_call=False)
             config = RunConfig(
                 environment,

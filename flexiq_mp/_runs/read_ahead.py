@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import deque
+
 from flexiq_mp._coordinator.commands import DropItems, ResultEvent
 from flexiq_mp._coordinator.session import RunSession
 from flexiq_mp._model.ranges import IndexSet, count_in
@@ -13,6 +15,7 @@ _MIN_PER_SLOT, _MAX_PER_SLOT = 2, 163_840
 _BATCHES_PER_SLOT = 5
 _SLOW_ITEMS_PER_SLOT = 32  # so that one slow item in an ordered stream does not idle the others
 _LARGE_BYTES = 1 << 16
+_MAX_HELD_BYTES, _MAX_HELD_PIECES = 8 << 20, 1 << 15
 
 
 class ReadAhead:
@@ -26,16 +29,16 @@ class ReadAhead:
         self.group_size = 1
         self.scale = 1  # of the budget for each slot
         self._batch_size: int | None = None
-        self._item_bytes = self._result_bytes = 1.0
+        self.item_bytes = self._result_bytes = 1.0
 
     @property
     def has_large_values(self) -> bool:
-        return self._item_bytes + self._result_bytes > _LARGE_BYTES
+        return self.item_bytes + self._result_bytes > _LARGE_BYTES
 
     def note_items(self, chunk: ItemChunk) -> None:
         if blocks := chunk.blocks:
             size = sum(block.payload.size for block in blocks)
-            self._item_bytes = size / (blocks[-1].stop - blocks[0].start)
+            self.item_bytes = size / (blocks[-1].stop - blocks[0].start)
 
     def note_results(self, event: ResultEvent, stored_result_bytes: float) -> None:
         """Learn the pace from an event. Reused results count as a batch that took no time."""
@@ -53,7 +56,7 @@ class ReadAhead:
         else:
             wanted = max(_BATCHES_PER_SLOT * self._batch_size, _SLOW_ITEMS_PER_SLOT)
         budget = min(self.scale * _BYTES_PER_SLOT, _MAX_BYTES / max(slots, 1))
-        affordable = int(budget / (self._item_bytes + self._result_bytes))
+        affordable = int(budget / (self.item_bytes + self._result_bytes))
         limit = slots * max(_MIN_PER_SLOT * self.group_size, min(wanted, affordable, _MAX_PER_SLOT))
         room = limit - outstanding
         return room if room > 0 and room >= limit // 5 else 0
@@ -70,6 +73,17 @@ class ResultReleaser:
         self._session = session
         self._unreleased = IndexSet()
         self._pieces = 0
+        self._held: deque[tuple[int, int, float]] = deque()  # spans, with their bytes
+        self._held_bytes = 0.0
+
+    def add_later(self, start: int, stop: int, item_bytes: float) -> None:
+        """Hold the latest items back, since `combine` may yet reject their values."""
+        self._held.append((start, stop, size := (stop - start) * item_bytes))
+        self._held_bytes += size
+        while self._held_bytes > _MAX_HELD_BYTES or len(self._held) > _MAX_HELD_PIECES:
+            start, stop, size = self._held.popleft()
+            self._held_bytes -= size
+            self.add(start, stop, is_large=item_bytes > _LARGE_BYTES)
 
     def add(self, start: int, stop: int, *, is_large: bool = False) -> None:
         self._unreleased.add(start, stop)

@@ -90,7 +90,7 @@ def _world_of_format_1(record: RunRecord) -> Part:
 def check_unreplaced(session: RunSession, record: RunRecord, step: str | None) -> None:
     """Check a retry that keeps the functions, and say if the script has since redefined one."""
     if step is not None:
-        _choose(record, step)
+        chosen_node(record, step)
     main, store = sys.modules["__main__"], session.claim.store
     if hasattr(main, "__file__") and not session.serializer.world:
         return  # Neither a notebook nor the process that made the call.
@@ -126,14 +126,13 @@ def replace_function(
     mode: ExecutionMode,
     record: RunRecord,
     fn: Callable[..., Any],
-    step: str | None,
+    node: NodeRecord,
     running: Mapping[str, Any],
 ) -> dict[str, Any]:
     """Put `fn` in the place of a step's function. Gives it by step, if it is to run inline.
 
     `running` has the functions that have run inline so far.
     """
-    node = _choose(record, step)
     check_callable("fn", fn)
     store, serializer, name = session.claim.store, session.serializer, node.plan.name
 
@@ -188,7 +187,8 @@ def replace_function(
     return live
 
 
-def _choose(record: RunRecord, step: str | None) -> NodeRecord:
+def chosen_node(record: RunRecord, step: str | None) -> NodeRecord:
+    """Return the node that a retry's function is for: `step`, or else the one that failed."""
     names = [node.plan.name for node in record.nodes]
     if step is not None:
         if step not in names:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from flexiq_mp._display.text import pluralize, print_notice
 from flexiq_mp._model.records import RunKind, RunRecord
 from flexiq_mp._runs import step_checks
@@ -32,15 +34,20 @@ def check_shared_files(claim: Claim, record: RunRecord, *, accept: bool) -> None
             claim.write(_forget_kept, node.key)
 
 
-def reopen(claim: Claim, record: RunRecord, *, accept: bool) -> None:
-    """Set aside the results whose own files have changed, and those that may depend on a retry."""
+def reopen(claim: Claim, record: RunRecord, rejected: Mapping[str, list[int]], *, accept: bool) -> None:
+    """Set aside the results whose own files have changed, and those that may depend on a retry.
+
+    `rejected` has, by step, further items that must run again.
+    """
     stale = {}
     for node in () if accept else record.nodes:
         live, aside = FileCheck(claim.store, claim.run, node.key).stale_results()
         stale[node.plan.name] = sorted(live + aside)
     if record.kind is RunKind.WORKFLOW:
         claim.write(runs.add_settings, {"on_change": "keep" if accept else "update"})
-        claim.write(step_checks.set_aside, record.nodes, stale, {}, ())
+        again = {n: sorted({*stale.get(n, ()), *each}) for n, each in rejected.items() if each}
+        steps = [n.plan.name for n in record.nodes if not n.plan.kind.has_children]
+        claim.write(step_checks.set_aside, record.nodes, stale | again, {}, again.keys() & steps)
     elif any(stale.values()):
         claim.write(runs.update_map, None, stale[record.nodes[0].plan.name], "")
     if count := sum(map(len, stale.values())):

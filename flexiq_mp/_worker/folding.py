@@ -17,6 +17,8 @@ from flexiq_mp.errors import OptionError
 # A total in a tuple, or an empty tuple if there has been no value. Totals are stored in this form.
 Total = tuple[Any, ...]
 
+IN_COMBINE = "flexiq-mp: raised in combine"
+
 
 class Fold(NamedTuple):
     """A `reduce`'s functions, and the totals that its first range and later ones start from."""
@@ -44,7 +46,7 @@ class Fold(NamedTuple):
 
 
 def note_place(error: BaseException, index: int, total: Any, value: Any) -> None:
-    error.add_note(f"flexiq-mp: raised in combine, on item {index:,}'s {reprlib.repr(value)}")
+    error.add_note(f"{IN_COMBINE}, on item {index:,}'s {reprlib.repr(value)}")
     if total is None:
         error.add_note("flexiq-mp: the total is None. Does combine return it?")
 

@@ -421,3 +421,49 @@ def test_a_rerun_matches_after_a_retry_with_a_fixed_function():
             fq.reduce(lambda n: n + 0 // n, range(3), add, **options)
         assert fq.last_run().retry(same).result() == 3
         assert fq.reduce(same, range(3), add, **options) == 3
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"workers": 0}, {"batch_size": 1}, {"run_id": "r"}, {"on_error": "skip", "initial": 0}],
+    ids=str,
+)
+def test_a_retry_runs_the_items_whose_values_combine_rejected(options):
+    def for_each(fn):
+        return (lambda batch: [*map(fn, batch)]) if "batch_size" in options else fn
+
+    faulty = for_each(lambda n: None if n in (5, 9) else n)
+    with pytest.raises(TypeError):
+        fq.reduce(faulty, iter(range(20)), operator.add, **options)
+    run = fq.last_run().retry(for_each(lambda n: 100 * n))
+    assert run.result() == sum(range(20)) + 99 * (5 + 9)
+    assert [step.completed for step in run.status().steps.values()] == [20]
+
+
+@pytest.mark.parametrize("bad", [0, FIRST_RANGE + 5, FIRST_RANGE + RANGE + 5])
+def test_a_rejected_value_can_be_replaced_wherever_it_is(bad):
+    with pytest.raises(TypeError):
+        fq.reduce(lambda n: None if n == bad else n, range(3 * RANGE), operator.add)
+    assert fq.last_run().retry(same).result() == sum(range(3 * RANGE))
+
+
+def test_a_retry_says_if_a_rejected_values_item_has_been_dropped(monkeypatch):
+    monkeypatch.setattr("flexiq_mp._runs.read_ahead._MAX_HELD_BYTES", 0)
+    items = (bytes(1 << 20) for _ in range(4))
+    with pytest.raises(TypeError):
+        fq.reduce(lambda _: None, items, operator.add, initial=0, workers=0)
+    with pytest.raises(fq.NotRunError, match="combine rejected its value"):
+        fq.last_run().retry(len)
+
+
+@pytest.mark.parametrize("run_id", [None, "r"])
+def test_a_workflows_retry_runs_the_children_whose_values_combine_rejected(run_id):
+    workflow = pipeline(lambda size: [size or None], operator.add, initial=0)
+    workflow.fan_in("count", len, after="records")
+    workflow.step("values", list, args=([1, None],)).reduce("most", max, after="values")
+    with fq.Executor(workers=0) as executor:
+        run = executor.submit_workflow(workflow, run_id=run_id)
+        run.wait()
+        assert run.retry(lambda _: [], node="records").result("total") == 20_005
+        assert run.result("count") == 2
+        assert run.retry(lambda _: [1, 2], node="values").result("most") == 2
