@@ -29,7 +29,6 @@ from flexiq_mp._runs.manager import RunManager
 from flexiq_mp._runs.runtime import Runtime
 from flexiq_mp._runs.spec import Initializer
 from flexiq_mp._store.database import Store, StorePath, check_creatable
-from flexiq_mp._worker.call_shapes import bound
 from flexiq_mp.errors import OptionError
 from flexiq_mp.stored import public
 
@@ -102,7 +101,10 @@ class Executor(BaseClient, concurrent.futures.Executor):
         )
         arguments = check_initializer(initializer, initargs)
         is_inline = not (pool or size)
-        pickled = functools.cache(lambda: initializer and Initializer(initializer, arguments))
+        reads: dict[Any, Any] = {}
+        pickled = functools.cache(
+            lambda: initializer and Initializer(initializer, arguments, reads=reads)
+        )
         if not is_inline or store is not None:
             pickled()  # What cannot be pickled is refused now.
 
@@ -111,7 +113,9 @@ class Executor(BaseClient, concurrent.futures.Executor):
             return pickled() if is_durable or not is_inline else None
 
         if is_inline and initializer is not None:
-            bound(initializer)(*arguments)
+            from flexiq_mp._worker.inline_initializer import run_noting_reads
+
+            reads |= run_noting_reads(initializer, arguments)
         runtime = Runtime(pool or (LocalPool(size) if size else None), throttles, limits)
         self._closer = _Closer(runtime, Managers(runtime, initializer_for))
         try:

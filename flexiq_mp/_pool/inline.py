@@ -18,6 +18,9 @@ from flexiq_mp._pool.reactor import Reactor
 from flexiq_mp._worker.loops import loop_class
 from flexiq_mp._worker.task import LoadedTask, file_tracker_for
 
+# Among a run's live functions: the files that its initializers read in this process.
+INITIALIZER_READS = "[initializer reads]"
+
 
 class InlineOwner(Protocol):
     """What the inline pool needs of a job's owner."""
@@ -85,11 +88,13 @@ class InlinePool:
 
         try:
             if spec.key not in tasks:
+                if files := file_tracker_for(spec):
+                    files.inherit(owner.live_functions.get(INITIALIZER_READS, {}))
                 tasks[spec.key] = LoadedTask(
                     spec,
                     owner.serializer,
                     owner.live_functions.get(spec.step),
-                    file_tracker_for(spec),
+                    files,
                     owner.live_functions.get(FOLD),
                 )
         except Exception as error:

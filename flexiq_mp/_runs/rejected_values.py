@@ -32,7 +32,9 @@ def find(session: RunSession, record: RunRecord, node: NodeRecord, live_fold: An
                 return [0]
             name = plan.name if plan.source else FOLD
             code = store.read(queries.code, record.key, "function", name)[name]
-            found.update(_rejected(session, node, Fold.of(live_fold or session.serializer.load(code))))
+            found.update(
+                _rejected(session, node, Fold.of(live_fold or session.serializer.load(code)))
+            )
     return sorted(found)
 
 

@@ -34,7 +34,9 @@ def check_shared_files(claim: Claim, record: RunRecord, *, accept: bool) -> None
             claim.write(_forget_kept, node.key)
 
 
-def reopen(claim: Claim, record: RunRecord, rejected: Mapping[str, list[int]], *, accept: bool) -> None:
+def reopen(
+    claim: Claim, record: RunRecord, rejected: Mapping[str, list[int]], *, accept: bool
+) -> None:
     """Set aside the results whose own files have changed, and those that may depend on a retry.
 
     `rejected` has, by step, further items that must run again.

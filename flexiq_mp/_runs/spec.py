@@ -9,7 +9,7 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flexiq_mp._coordinator.commands import PlaceInLine
 from flexiq_mp._coordinator.session import RunConfig, RunSession
@@ -36,6 +36,7 @@ from flexiq_mp._model.records import (
 from flexiq_mp._model.states import RunState
 from flexiq_mp._pickling import generators
 from flexiq_mp._pickling.serializer import Serializer
+from flexiq_mp._pool.inline import INITIALIZER_READS
 from flexiq_mp._runs.call_setup import CallSetup, check_signature
 from flexiq_mp._runs.environment import current_environment, current_settings
 from flexiq_mp._worker.call_shapes import bound, with_kwargs
@@ -43,6 +44,10 @@ from flexiq_mp._worker.item_rng import nested_seed
 from flexiq_mp._worker.named_paths import shared_paths
 from flexiq_mp._world.capture import CallerSerializer
 from flexiq_mp.errors import OptionError, WorkflowError
+
+if TYPE_CHECKING:
+    from flexiq_mp._model.file_stamps import Stamp
+    from flexiq_mp._worker.file_caches import Read
 
 _FOLDED_BLOCK_BYTES = 1 << 20  # Whole ranges go to workers, so few blocks are read in part.
 
@@ -68,12 +73,18 @@ def digest_kwargs(kwargs: Mapping[str, Any], libraries: set[str]) -> dict[str, d
 class Initializer:
     """An executor's or a call's initializer, pickled once for all its runs.
 
-    `first` is the executor's, if this one is a call's that follows it.
+    `first` is the executor's, if this one is a call's that follows it. `reads` has the files that
+    the executor's read, if it ran in this process.
     """
 
     def __init__(
-        self, fn: Callable[..., object], args: tuple[Any, ...], first: Initializer | None = None
+        self,
+        fn: Callable[..., object],
+        args: tuple[Any, ...],
+        first: Initializer | None = None,
+        reads: Mapping[Read, Stamp] | None = None,
     ) -> None:
+        self.reads: Mapping[Read, Stamp] | None = first.reads if first else reads
         # Each function is followed by its arguments.
         self._calls: tuple[Any, ...] = (*first._calls, fn, args) if first else (fn, args)
         self._args: tuple[Any, ...] = (*first._args, *args) if first else args
@@ -172,8 +183,18 @@ class RunBuilder:
 
     def initialize_inline(self) -> None:
         """Call the call's own initializer here, if this is where its items will run."""
-        if self.mode.is_inline and self._setup and self._setup.initializer is not None:
-            bound(self._setup.initializer)(*self._setup.initargs)
+        if not self.mode.is_inline:
+            return
+        reads = dict(self.mode.initializer.reads or {}) if self.mode.initializer else {}
+        if self._setup and self._setup.initializer is not None:
+            if "files" in self.settings:
+                from flexiq_mp._worker.inline_initializer import run_noting_reads
+
+                reads |= run_noting_reads(self._setup.initializer, self._setup.initargs)
+            else:
+                bound(self._setup.initializer)(*self._setup.initargs)
+        if reads:
+            self.live_functions[INITIALIZER_READS] = reads
 
     def config(self, **options: Any) -> RunConfig:
         """The configuration for the session of this call."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Collection, Iterable, Sized
+from collections.abc import Collection, Iterable, Mapping, Sized
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -100,6 +100,9 @@ class CacheWatch:
             if _mark(variables.get(place[1])) != mark:
                 self._hold(_by_place, place, read)
         self._candidates.clear()
+
+    def inherit(self, reads: Mapping[Read, Stamp]) -> None:
+        self._inherited |= reads
 
     def take_inherited(self) -> dict[Read, Stamp]:
         """Return the earlier reads that the node has come to depend on since the last call."""

@@ -1,6 +1,7 @@
 """Turns Python's audit events into reads and writes of files, for the task that is running.
 
-The hook is installed by the first run that has a `run_id`, and cannot be removed.
+The hook is installed by the first run that has a `run_id`, or by the initializer of an executor
+without workers, and cannot be removed.
 """
 
 from __future__ import annotations
@@ -22,7 +23,10 @@ from flexiq_mp.stored import public
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _ANY_THREAD = 0
 _INITIALIZER = "flexiq_mp._pickling.initializer"
-_CALLERS_OF_USERS = _INITIALIZER, "flexiq_mp._worker.item_loop", "flexiq_mp._worker.main"
+_CALLERS_OF_USERS = (
+    _INITIALIZER,
+    *(f"flexiq_mp._worker.{name}" for name in ("inline_initializer", "item_loop", "main")),
+)
 _OUR_FILE_USERS = tuple(
     os.path.join(_platform.PACKAGE_FOLDER, os.path.normpath(name))
     for name in ("_platform", "_store", "_runs", "_pickling/memmaps", "_pickling/error_records")
@@ -76,8 +80,12 @@ def depends_on(path: StrPath) -> None:
         sizes = fq.map(size_of, [1], run_id="part-sizes")
     """
     spelled = checked_path("path", path)
-    if listener := _listeners.get(_ANY_THREAD) or _listeners.get(get_ident()):
+    if listener := current_listener():
         listener.on_dependency(spelled)
+
+
+def current_listener() -> Listener | None:
+    return _listeners.get(_ANY_THREAD) or _listeners.get(get_ident())
 
 
 @contextlib.contextmanager
@@ -147,9 +155,7 @@ def _install() -> None:
 
 
 def _hook(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _HANDLERS and (
-        listener := _listeners.get(_ANY_THREAD) or _listeners.get(get_ident())
-    ):
+    if event in _HANDLERS and (listener := current_listener()):
         try:
             _HANDLERS[event](listener, *arguments)
         except (TypeError, ValueError, OSError):  # A descriptor, or a path that the call refuses.

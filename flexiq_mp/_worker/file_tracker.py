@@ -174,6 +174,12 @@ class FileTracker:
         if self._may_name_paths(values):
             self.share_paths_in(values)
 
+    def inherit(self, reads: Mapping[Read, Stamp]) -> None:
+        """Make the node depend on files that were read before it began."""
+        self.caches.inherit(
+            {read: at for read, at in reads.items() if self._scope.counts(read.path)}
+        )
+
     def _may_name_paths(self, items: Sequence[Any]) -> bool:
         with self._lock:
             self._is_busy = True
@@ -294,7 +300,10 @@ class FileTracker:
         if self._is_fold or self.position() == _LOADING:
             self._share_named([path])
         else:
-            self._name({path: True})
+            with self._lock:
+                self._name({path: True})
+                # A declared folder is an input, so no file that appears in it passes for an output.
+                self._current().opened.add(self._resolve(path)[1])
 
     def _current(self) -> _Uses:
         index, uses = self.position(), self._uses
@@ -372,6 +381,8 @@ class FileTracker:
         for (spelled, path, is_listing, cwd), stamp in self.caches.take_inherited().items():
             if stamp[0] == FOLDER[0]:
                 stamp = self._folder_stamp(path, LISTING) if is_listing else FOLDER
+            elif stamp[0] == TREE:
+                stamp = self._folder_stamp(path, TREE)
             yield [spelled if cwd == self._scope.cwd else path, *stamp]
 
     def _confirm_writes(self, uses: _Uses) -> None:

@@ -277,6 +277,17 @@ def test_native_code_may_fill_a_folder_that_all_items_name(run):
     assert seen()[0] == [0, 1, 2]
 
 
+def test_a_file_that_appears_in_a_declared_folder_is_an_input(run):
+    def task(number):
+        fq.depends_on("in")
+        if number == 1:  # as another program would, while the run goes on
+            os.close(c_library()["_creat" if IS_WINDOWS else "creat"](b"in/new", 0o600))
+
+    make("in/old")
+    run(task, range(3))
+    assert 0 in seen()[0]
+
+
 def run_flow(flow):
     with fq.Executor(workers=1) as executor:
         return executor.submit_workflow(flow, run_id="flow").result()
@@ -347,14 +358,30 @@ def test_a_warm_worker_s_cache_hides_no_file(name, monkeypatch):
     del sys.modules[helper.__name__]
 
 
-def test_the_initializer_s_files_are_shared_by_every_run():
+@pytest.mark.parametrize("workers", [1, 0])
+def test_the_initializer_s_files_are_shared_by_every_run(workers):
     make("read", "named")
     options = {"initializer": lambda _: Path("read").read_text(), "initargs": ("named",)}
-    with fq.Executor(workers=1, **options) as executor:
+    with fq.Executor(workers=workers, **options) as executor:
         for run_id in (None, "one", "two"):
             executor.submit_map(abs, [1], run_id=run_id).result()
     change("read", "named")
     assert seen(run_id="one") == seen(run_id="two") == ([], ["named", "read"], 0)
+
+
+def test_a_call_s_initializer_shares_what_it_reads_lists_and_declares(run):
+    def prepare():
+        Path("read").read_text(), os.listdir("listed"), fq.depends_on("declared")
+        with open("log", "a+") as log:
+            log.write("started")
+
+    make("read", "listed/a", "declared/a")
+    for _ in range(2):
+        run(abs, [1], initializer=prepare)
+    change("listed/a")
+    assert seen() == NOTHING
+    change("read", "listed/b", "declared/a")
+    assert seen() == ([], ["declared", "listed", "read"], 0)
 
 
 def test_a_moved_project_and_another_directory(monkeypatch, tmp_path):
