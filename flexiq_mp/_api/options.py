@@ -49,7 +49,7 @@ run_id: A name under which the run is stored. The same call then runs only the i
 on_change: What to do if the call differs from the stored run. "update" (the default) follows
     changes of the items and their files, and raises `RunMismatchError` if the code, a shared
     file or `seed` has changed. "keep" keeps the results of unchanged items in spite of that.
-    "error" raises on any change, and "restart" starts afresh.""",
+    "error" raises on any change, and "restart" starts afresh after one.""",
     "call options": """\
 workers: How many processes. By default one for each usable CPU; 0 runs the items on this
     thread. -1 is all usable CPUs, -2 all but one, and so on.
