@@ -31,7 +31,7 @@ def find(session: RunSession, record: RunRecord, node: NodeRecord, live_fold: An
             if not node.plan.kind.has_children:
                 return [0]
             name = plan.name if plan.source else FOLD
-            code = store.read(queries.code, record.key, "function", name)[name]
+            code = store.read(queries.function, record.key, name)
             found.update(
                 _rejected(session, node, Fold.of(live_fold or session.serializer.load(code)))
             )
