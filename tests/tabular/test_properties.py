@@ -11,7 +11,7 @@ from flexiq_mp._formats.csv.cutting import RecordCutter
 from flexiq_mp._formats.csv.formatting import format_line, join_cells
 from flexiq_mp._formats.csv.outputs import encode_options
 from flexiq_mp._formats.csv.rows import CsvRows, Layout, cell_splitter
-from flexiq_mp._formats.csv.syntax import Syntax
+from flexiq_mp._formats.csv.syntax import CELL_END, TidyRecords, Syntax
 
 quick = settings(
     derandomize=True,
@@ -77,8 +77,14 @@ def test_a_row_passed_through_is_written_as_the_csv_module_would(
         cells = cell_splitter(reader.layout)(record)
         layout = Layout(delimiter=",", trim=trim, columns=[f"c{n}" for n in range(len(cells))])
         style = {"delimiter": ",", "columns": None, "escape_formulas": True}
-        (row,), call = RowTask(lambda row: row | added, style).prepare(CsvRows(layout, [record]))
-        assert call(row)[1].decode() == written_by_csv([*cells, *added.values()])
+        lines = lines_of(RowTask(lambda row: row | added, style), CsvRows(layout, [record]))
+        assert lines == {written_by_csv([*cells, *added.values()])}
+
+
+def lines_of(task, rows):
+    """What becomes of one row, before and after the task has learned its results' keys."""
+    prepared = (task.prepare(rows) for _ in range(2))
+    return {call(row)[1].decode() for (row,), call in prepared}
 
 
 @quick
@@ -95,16 +101,25 @@ def test_splitting_records_together_changes_no_cell(delimiter, rows, more, trim)
     syntax = Syntax(delimiter, trim)
     text = "".join(written_by_csv(row, delimiter) for row in rows) + more
     records, _ = RecordCutter(delimiter, trim).cut(text)
-    all_cells, is_as_written = syntax.split_all(records)
     cells = list(map(syntax.cell_splitter(), records))
-    assert list(all_cells) == cells
-    assert not is_as_written or [join_cells(each, delimiter) for each in cells] == records
+    assert list(syntax.split_all(records)) == cells
+    if (tidy := TidyRecords.of(records, delimiter)) and (written := tidy.written()):
+        assert [join_cells(each, delimiter) for each in cells] == records
+        texts = [[join_cells([cell], delimiter) for cell in each] for each in cells]
+        assert [each.split(CELL_END) for each in written] == texts
+
+
+@pytest.mark.parametrize("delimiter", [",", CELL_END])
+@pytest.mark.parametrize("cells", [["a\0b", "c"], [f"a{CELL_END}b", "c"], ["a", f'"{CELL_END}']])
+def test_control_characters_in_cells_end_none(delimiter, cells):
+    records = [join_cells(cells, delimiter), join_cells(["x", "y"], delimiter)]
+    assert list(Syntax(delimiter, True).split_all(records)) == [cells, ["x", "y"]]
 
 
 def test_no_kind_of_space_escapes_trimming():
     for space in filter(str.isspace, map(chr, range(sys.maxunicode + 1))):
         if space not in "\r\n":
-            assert list(Syntax(",", True).split_all([f"a{space},b"])[0]) == [["a", "b"]]
+            assert list(Syntax(",", True).split_all([f"a{space},b"])) == [["a", "b"]]
 
 
 def written_by_csv(values, delimiter=","):
@@ -127,6 +142,6 @@ def test_a_row_with_changed_cells_is_written_as_any_other(cells, changes):
     layout = Layout(delimiter=",", trim=True, columns=[str(n) for n in range(len(cells))])
     changes = {str(position): value for position, value in changes.items()}
     task = RowTask(lambda row: row | changes, encode_options(",", None, True))
-    (row,), call = task.prepare(CsvRows(layout, [join_cells(cells, ",")]))
+    lines = lines_of(task, CsvRows(layout, [join_cells(cells, ",")]))
     values = (dict(zip(layout["columns"], cells, strict=True)) | changes).values()
-    assert call(row)[1].decode() == format_line(values, ",", escape=True)[0]
+    assert lines == {format_line(values, ",", escape=True)[0]}

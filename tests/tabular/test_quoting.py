@@ -70,7 +70,7 @@ def parsed(reader, records, error):
         assert "cut off" in error
         return None
     syntax = Syntax(reader.layout["delimiter"], reader.layout["trim"])
-    all_cells, _ = syntax.split_all([record for _, record in records])
+    all_cells = syntax.split_all([record for _, record in records])
     found = [(line, cells) for (line, _), cells in zip(records, all_cells, strict=True)]
     strays = re.findall(r"line (\d+) has a cell that starts", " ".join(reader.notices))
     assert len(strays) < 2

@@ -1,13 +1,15 @@
 """Calls the user's function in a worker, and formats what it returns as lines of CSV."""
 
+import functools
 from collections.abc import Callable, Sequence
+from textwrap import indent
 from typing import Any
 
 from flexiq_mp._formats.csv.formatting import has_formula, join_cells
 from flexiq_mp._formats.csv.formulas import may_hold_formula
 from flexiq_mp._formats.csv.outputs import NO_ROW, Formatter, Output, OutputOptions
-from flexiq_mp._formats.csv.rows import CsvRows, Row, fit_cells, places_of
-from flexiq_mp._formats.csv.syntax import Syntax, is_as_written
+from flexiq_mp._formats.csv.rows import CsvRows, Row, fit_cells
+from flexiq_mp._formats.csv.syntax import CELL_END, TidyRecords
 from flexiq_mp._formats.files.lines import Lines
 from flexiq_mp._ipc.messages import Adapter
 from flexiq_mp._worker.call_shapes import finished
@@ -40,13 +42,14 @@ class RowTask(_CsvAdapter):
         super().__init__(fn)
         self._formatter = Formatter(style)
         self._delimiter = style["delimiter"]
+        self._usual_keys: tuple[object, ...] = ()  # of the last result that `_output` formatted
 
     def prepare(self, items: Sequence[Any]) -> tuple[Sequence[Any], Callable[[Any], Any]]:
         fn, output = self.fn, self._output
         if self.skips_some(items):
             return items, lambda row: output(fn(row)) if any(row.values()) else NO_ROW
-        if isinstance(items, CsvRows) and self._may_copy_records(items):
-            return items.records, self._call_on_records(items)
+        if isinstance(items, CsvRows) and (forms := self._copiable_forms(items)):
+            return forms, self._call_on_records(items)
         return items, lambda row: output(fn(row))
 
     def pack(self, snapshots: list[Any]) -> Lines | None:
@@ -57,70 +60,89 @@ class RowTask(_CsvAdapter):
         if isinstance(result, dict):
             line = join_cells(values := result.values(), self._delimiter)
             if line and not (may_hold_formula(line) and has_formula(values)):
-                return self._formatter.encoded_meta(tuple(result), 1, 0), (line + "\n").encode()
+                meta = self._formatter.encoded_meta(keys := tuple(result), 1, 0)
+                self._usual_keys = keys
+                return meta, (line + "\n").encode()
         return self._formatter.output(result)
 
-    def _may_copy_records(self, rows: CsvRows) -> bool:
+    def _copiable_forms(self, rows: CsvRows) -> list[tuple[str, str, str]] | None:
+        """Return each record with its `TidyRecords` forms, if all are as we would write them."""
         layout = rows.layout
         is_whole = layout["delimiter"] == self._delimiter and "usecols" not in layout
-        return is_whole and is_as_written(rows.records, self._delimiter)
+        if not is_whole or len(self._usual_keys) < len(layout["columns"]):
+            return None
+        tidy = TidyRecords.of(rows.records, self._delimiter)
+        if tidy and (written := tidy.written()):
+            return list(zip(rows.records, written, tidy.plain(), strict=True))
+        return None
 
-    def _call_on_records(self, rows: CsvRows) -> Callable[[str], Output]:
-        """Make the call for records that are as we would write them.
-
-        Most functions return most of a row's cells in their places, and the record already has
-        those in their written form. This is one function, as every call adds 2% to a light row.
-        """
-        fn, output, meta_of, mark = (
+    def _call_on_records(self, rows: CsvRows) -> Callable[[Any], Output]:
+        mark, keys = self._delimiter, self._usual_keys
+        return _call_maker(tuple(rows.layout["columns"]), len(keys), mark)(
             self.fn,
             self._output,
-            self._formatter.encoded_meta,
-            self._delimiter,
+            list(keys),
+            self._formatter.encoded_meta(keys, 1, 0),
+            may_hold_formula("\n".join(rows.records)),
         )
-        places, split = places_of(rows.layout), Syntax(mark, trim=False).cell_splitter()
-        width, empty_row = len(places), dict.fromkeys(rows.layout["columns"], "")
-        positions = range(width)
-        records_are_suspect = may_hold_formula("\n".join(rows.records))
-        usual_keys: list[object] = []
-        usual_meta = ""
 
-        def call(record: str) -> Output:
-            nonlocal usual_keys, usual_meta
-            cells = split(record) if '"' in record else record.split(mark)
-            if has_wrong_width := len(cells) != width:
-                fit_cells(cells, width)
-            row = Row(empty_row)
-            for position, name in places:
-                row[name] = cells[position]
 
-            result = fn(row)
+# Most functions return most of a row's cells in their places, and the record already has those in
+# their written form. Loops over the cells, or further calls, would add a third to a light row.
+_CALL = """
+def make(fn, output, keys, meta, records_are_suspect):
+    def call(forms):
+        line, written, plain = forms
+        cells = plain.split(CELL_END)
+        if has_wrong_width := len(cells) != width:
+            fit_cells(cells, width)
+        {cells}, = cells
+        result = fn(Row({{{row}}}))
+        if has_wrong_width or not isinstance(result, dict) or [*result] != keys:
+            return output(result)
+        {values}, = result.values()
+        is_suspect = records_are_suspect
+        if not ({is_unchanged}):
+            texts = written.split(CELL_END) if '"' in written else cells
+{changed}
+            line = mark.join(texts)
+{added}
+        line = f"{{line}}{tail}\\n"
+        if is_suspect and may_hold_formula(line) and has_formula(result.values()):
+            return output(result)
+        if line == "\\n":
+            return output(result)
+        return meta, line.encode()
 
-            if has_wrong_width or not isinstance(result, dict) or len(result) < width:
-                return output(result)
-            values, line, is_suspect = [*result.values()], record, records_are_suspect
-            try:
-                is_unchanged = values[:width] == cells
-            except (TypeError, ValueError):  # An array or pandas.NA cannot say if it is equal.
-                is_unchanged = False
-            if not is_unchanged:
-                texts = record.split(mark) if '"' in record else cells
-                if len(texts) != width:  # A quoted cell holds a delimiter.
-                    return output(result)
-                for position in positions:
-                    if (value := values[position]) is not cells[position]:
-                        if type(value) is not str or not value.isalnum():
-                            value, is_suspect = join_cells((value,), mark), True
-                        texts[position] = value
-                line = mark.join(texts)
-            for value in values[width:]:
-                if type(value) in _NUMBERS:
-                    line = f"{line}{mark}{value!r}"
-                else:
-                    line, is_suspect = f"{line}{mark}{join_cells((value,), mark)}", True
-            if not line or (is_suspect and may_hold_formula(line) and has_formula(values)):
-                return output(result)
-            if [*result] != usual_keys:
-                usual_meta, usual_keys = meta_of(tuple(result), 1, 0), [*result]
-            return usual_meta, (line + "\n").encode()
+    return call
+"""
+_FORMATTED = """
+if type(v{0}) in NUMBERS:
+    v{0} = repr(v{0})
+elif type(v{0}) is not str or not v{0}.isalnum():
+    v{0}, is_suspect = join_cells((v{0},), mark), True
+"""
+_CHANGED = "if v{0} is not c{0}:" + indent(_FORMATTED + "texts[{0}] = v{0}\n", " " * 4)
 
-        return call
+
+@functools.lru_cache(32)
+def _call_maker(
+    names: tuple[str, ...], result_width: int, mark: str
+) -> Callable[..., Callable[[Any], Output]]:
+    """Compile the call for records with these columns. Names enter the code only through `repr`."""
+    old, new = range(len(names)), range(len(names), result_width)
+    source = _CALL.format(
+        cells=", ".join(f"c{at}" for at in old),
+        row=", ".join(f"{name!r}: c{at}" for at, name in enumerate(names)),
+        values=", ".join(f"v{at}" for at in range(result_width)),
+        is_unchanged=" and ".join(f"v{at} is c{at}" for at in old),
+        changed=indent("".join(map(_CHANGED.format, old)), " " * 12),
+        added=indent("".join(map(_FORMATTED.format, new)), " " * 8),
+        tail="".join(f"{{mark}}{{v{at}}}" for at in new),
+    )
+    used = Row, fit_cells, has_formula, join_cells, may_hold_formula
+    scope: dict[str, Any] = {each.__name__: each for each in used}
+    scope |= {"CELL_END": CELL_END, "NUMBERS": _NUMBERS, "__name__": __name__}
+    scope |= {"mark": mark, "width": len(names)}
+    exec(compile(source, __file__, "exec"), scope)  # Tracebacks leave out frames of our files.
+    return scope["make"]  # type: ignore[no-any-return]

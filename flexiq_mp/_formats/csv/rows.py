@@ -54,7 +54,7 @@ class CsvRows(TextRows):
     def build(self) -> list[Any]:
         columns = self.layout["columns"]
         width, places = len(columns), places_of(self.layout)
-        all_cells, _ = Syntax(self.layout["delimiter"], self.layout["trim"]).split_all(self.records)
+        all_cells = Syntax(self.layout["delimiter"], self.layout["trim"]).split_all(self.records)
         # Filling a copy is faster than growing a dict from pairs.
         empty_row, rows = {name: "" for _, name in places}, []
         for cells in all_cells:

@@ -8,6 +8,7 @@ import csv
 import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
+from typing import Self
 
 # The empty branch lets Python before 3.11.5 undo a possessive turn that fails halfway.
 QUOTED = r'(?:"[^"]*+"|(?!))++'
@@ -17,33 +18,55 @@ _ODD_SPACES = (
     "\u2008\u2009\u200a\u2028\u2029\u202f\u205f\u3000"
 )
 
+CELL_END = "\x01"
+# Each search starts with a literal, which is several times faster than matching cell by cell.
+_find_padding = re.compile(rf" (?:[\0{CELL_END}]|(?<=[\0{CELL_END}] ))").search
+_find_stray_quote = re.compile(rf'"(?:[^\0{CELL_END}"]|(?<=[^\0{CELL_END}"]"))').search
+
 Splitter = Callable[[str], list[str]]
 
 
-def is_as_written(records: Sequence[str], delimiter: str) -> bool:
-    return _is_as_written(delimiter + delimiter.join(records) + delimiter, delimiter)
+class TidyRecords:
+    """Records that have nothing to trim, with `CELL_END` for each delimiter between cells.
 
-
-def _is_as_written(cells: str, delimiter: str) -> bool:
-    """Whether cells, with a delimiter on each side, are exactly as we would write them.
-
-    It may wrongly say no to a cell that starts with a quote.
-
-    Each search starts with a literal, which is several times faster than matching cell by cell.
+    So `str.split` gives a record's cells: as they are written from `written`, and their values
+    from `plain`. A few passes over many records are much quicker than a parser on each.
     """
-    mark = re.escape(delimiter)
-    parts = cells.split('"')
-    if not all(parts):
-        # A doubled quote becomes a line end: a reason for quotes inside them, and a flaw outside.
-        parts = cells.replace('""', "\n").split('"')
-    outside, inside = '"'.join(parts[::2]), '"'.join(["", *parts[1::2], ""])
-    return not (
-        len(parts) % 2 == 0
-        or any(space in outside for space in _ODD_SPACES if space != delimiter)
-        or re.search(rf" (?:{mark}|(?<={mark} ))", outside)
-        or re.search(rf'"(?:[^{mark}]|(?<=[^{mark}]"))', outside)
-        or (len(parts) > 1 and re.search(rf'"[^"{mark}\r\n]*+"', inside))
-    )
+
+    def __init__(self, outside: str, parts: list[str], delimiter: str) -> None:
+        self._outside, self._parts, self._delimiter = outside, parts, delimiter
+
+    @classmethod
+    def of(cls, records: Sequence[str], delimiter: str) -> Self | None:
+        """Return None unless each quote belongs to a quoted cell, and no other cell is padded."""
+        text = "\0".join(["", *records, ""])
+        parts = text.split('"')
+        # One quote stands for each quoted stretch, so two stand around a doubled quote.
+        outside = '"'.join(parts[::2]).replace(delimiter, CELL_END)
+        if (
+            len(parts) % 2 == 0
+            or (CELL_END in text and (delimiter != CELL_END or len(parts) > 1))
+            or not outside.count("\0") == text.count("\0") == len(records) + 1
+            or any(space in outside for space in _ODD_SPACES)
+            or _find_padding(outside)
+            or _find_stray_quote(outside)
+        ):
+            return None
+        parts[::2] = outside.split('"')
+        return cls(outside, parts, delimiter)
+
+    def plain(self) -> list[str]:
+        parts = self._parts
+        if '""' in self._outside:
+            parts = parts.copy()
+            parts[::2] = [each or '"' for each in parts[::2]]
+        return "".join(parts).split("\0")[1:-1]
+
+    def written(self) -> list[str] | None:
+        """Return None if a cell has quotes that we would not write."""
+        text, mark = '"'.join(self._parts), re.escape(self._delimiter)
+        is_needless = re.search(rf'"(?<=[\0{CELL_END}]")[^"{mark}\r\n]*+"(?!")', text)
+        return None if is_needless else text.split("\0")[1:-1]
 
 
 class Syntax:
@@ -57,19 +80,11 @@ class Syntax:
         bare = rf"[^{mark}\r\n]*+"
         self._cells = re.compile(rf"(?:{padding}({QUOTED}))?({bare}){mark}")
 
-    def split_all(self, records: Sequence[str]) -> tuple[Iterator[list[str]], bool]:
-        """Give each record's cells, and whether all the records are as we would write them.
-
-        Those have nothing to trim, which one look at them all finds faster than one at each.
-        """
-        mark = self._delimiter
-        text = mark + mark.join(records) + mark
-        is_as_written = _is_as_written(text, mark)
-        if is_as_written and '"' not in text:
-            return map(str.split, records, repeat(mark)), True
-        if is_as_written and all(records) and max(map(len, records)) < csv.field_size_limit():
-            return csv.reader(records, delimiter=mark), True
-        return map(self.cell_splitter(), records), is_as_written
+    def split_all(self, records: Sequence[str]) -> Iterator[list[str]]:
+        """Give each record's cells."""
+        if tidy := TidyRecords.of(records, self._delimiter):
+            return map(str.split, tidy.plain(), repeat(CELL_END))
+        return map(self.cell_splitter(), records)
 
     def cell_splitter(self) -> Splitter:
         """Make a function from a whole record to its cells. Only one thread may use it."""
