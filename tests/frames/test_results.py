@@ -209,3 +209,17 @@ def test_frames_whose_columns_differ_are_joined_without_rounding(make):
     grouped = data.groupby("shop", sort=False) if make is pd.DataFrame else data.group_by("shop")
     result = pa.table(fq.apply(part, grouped, workers=0)).select(["id", "x"])
     assert result.to_pydict() == {"id": [BIG, None, None], "x": [1, 0.5, 0.5]}
+
+
+@pytest.mark.parametrize("series", [pd.Series, pa.array, lambda values: pa.chunked_array([values])])
+@pytest.mark.parametrize("odd", ["plain", "", "Zürich \0 🙂", None, 1, "\ud800"])
+def test_many_strings_make_the_column_that_a_few_do(series, odd):
+    values = ["a", "bc", odd]
+
+    def outcome(repeats):
+        column = returning(values[:2] * repeats + values, series, on_error="collect")
+        if series is pd.Series:
+            return column.dtype, repr(column.tolist()[-3:])
+        return type(column), column.type, column.to_pylist()[-3:]
+
+    assert outcome(1_000) == outcome(0)

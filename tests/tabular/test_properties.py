@@ -11,7 +11,7 @@ from flexiq_mp._formats.csv.cutting import RecordCutter
 from flexiq_mp._formats.csv.formatting import format_line, join_cells
 from flexiq_mp._formats.csv.outputs import encode_options
 from flexiq_mp._formats.csv.rows import CsvRows, Layout, cell_splitter
-from flexiq_mp._formats.csv.syntax import CELL_END, TidyRecords, Syntax
+from flexiq_mp._formats.csv.syntax import CELL_END, Syntax, TidyRecords
 
 quick = settings(
     derandomize=True,

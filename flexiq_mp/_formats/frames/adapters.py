@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from flexiq_mp._formats.frames.columns import Numbers, Objects, Records, keeping_nan
+from flexiq_mp._formats.frames.columns import Numbers, Objects, Records, Text, keeping_nan
 from flexiq_mp._formats.frames.slices import SeriesRows
 from flexiq_mp._ipc.messages import Adapter
 from flexiq_mp._pickling.packed import Packed
@@ -53,6 +53,16 @@ def _numbers(values: list[Any], kinds: set[type]) -> Numbers | None:
             data = bytes(map(bool, values)) if code == "?" else array(code, values)
             return Numbers(code, data, is_numpy=kind.__module__ == "numpy")
     return None
+
+
+class TextAdapter(PackingAdapter):
+    """Also sends strings as one buffer, for a library that can make its column of those."""
+
+    def pack(self, snapshots: list[Any]) -> Packed | None:
+        if type(snapshots[0]) is str and set(map(type, snapshots)) == {str}:
+            with suppress(UnicodeError):
+                return Text.of(snapshots)
+        return super().pack(snapshots)
 
 
 class SeriesRowAdapter(PackingAdapter):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,6 +47,13 @@ def plain_column(column: Any, missing: object) -> Packed | None:
     bounds = pa.Array.from_buffers(pa.int64(), len(column) + 1, [None, offsets], 0, column.offset)
     text = memoryview(data or b"")[bounds[0].as_py() : bounds[-1].as_py()]
     return Text(_fixed_bytes(pc.subtract(bounds, bounds[0])), text, nulls, missing)
+
+
+def large_strings(pieces: Sequence[Text]) -> Any:
+    """Copy strings, of which none is missing, into one array."""
+    buffers = ([None, pa.py_buffer(each.offsets), pa.py_buffer(each.data)] for each in pieces)
+    view = functools.partial(pa.Array.from_buffers, pa.large_string())
+    return pa.concat_arrays(list(map(view, map(len, pieces), buffers)))
 
 
 def _fixed_bytes(array: Any) -> Any:
@@ -137,6 +145,16 @@ class ArrowLibrary(Library):
         if misfits:
             raise UnfitResultsError(misfits)
         return array
+
+    @property
+    def has_arrow_text(self) -> bool:
+        return True
+
+    def text_column(self, pieces: Sequence[Any]) -> Any:
+        try:
+            return large_strings(pieces).cast(pa.string())
+        except pa.ArrowInvalid:  # Over 2 GB of text need chunks.
+            return self.column([value for piece in pieces for value in piece.build()])
 
     def frame(self, names: list[Any], columns: list[Any]) -> Any:
         return pa.table(columns, names=list(map(str, names)))

@@ -12,7 +12,7 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
 from io import BytesIO
-from itertools import compress, count, repeat
+from itertools import accumulate, compress, count, repeat
 from operator import is_, sub
 from pickle import PickleBuffer
 from typing import Any, Self
@@ -112,6 +112,13 @@ class Text(Packed):
         self.offsets, self.data = _view(offsets, "q"), _view(data)
         self.nulls: Any = None if nulls is None else _view(nulls)
         self.missing: Any = None if nulls is None else missing  # whose pickle may import pandas
+
+    @classmethod
+    def of(cls, values: list[str]) -> Self:
+        """Pack strings, or raise `UnicodeError` if one has a lone surrogate."""
+        text = "".join(values)
+        lengths = map(len, values if text.isascii() else map(str.encode, values))
+        return cls(array("q", list(accumulate(lengths, initial=0))), text.encode())
 
     def __reduce__(self) -> tuple[Any, ...]:
         offsets, first, last = self.offsets, self.offsets[0], self.offsets[-1]

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from flexiq_mp._formats.frames.adapters import PackingAdapter
+from flexiq_mp._formats.frames.adapters import PackingAdapter, TextAdapter
 from flexiq_mp._formats.frames.columns import Objects
 from flexiq_mp._formats.frames.library import Library, UnfitResultsError, library_of
 from flexiq_mp._formats.frames.sink import FrameSink, Pieces, columns_of, flattened
@@ -20,6 +20,7 @@ from flexiq_mp.errors import OptionError
 
 _WINDOWS = 16  # Grouped rows are put in order one part at a time, which bounds the copy.
 _MIN_WINDOW_ROWS = 65_536
+_MIN_ROWS_TO_PACK_TEXT = 1_000
 
 
 class Form:
@@ -68,6 +69,8 @@ class RowForm(Form):
         self.total, self.may_refuse_results = len(data), library.name == "pyarrow"
         self._library, self._data, self._as_slices = library, data, as_slices
         self._names = library.names(data) if isinstance(data, library.frame_types) else None
+        if self.total >= _MIN_ROWS_TO_PACK_TEXT and library.has_arrow_text:
+            self.adapter = TextAdapter
         self._columns = [] if as_slices else library.columns(data)
         repeated = [name for name, count in Counter(self._names or ()).items() if count > 1]
         if repeated and not as_slices:

@@ -116,6 +116,15 @@ class Library:
         """Make a column that holds all these results, or raise `UnfitResultsError`."""
         raise NotImplementedError
 
+    @property
+    def has_arrow_text(self) -> bool:
+        """Whether a column of strings is an Arrow array, so that `text_column` can make it."""
+        return False
+
+    def text_column(self, pieces: Sequence[Any]) -> Any:
+        """Do as `column` for the strings of some `Text`s, without an object for each."""
+        raise NotImplementedError
+
     def frame(self, names: list[Any], columns: list[Any]) -> Any:
         raise NotImplementedError
 

@@ -157,6 +157,15 @@ class PandasLibrary(Library):
                     return inferred.array
         return _objects(values)
 
+    @property
+    def has_arrow_text(self) -> bool:
+        return isinstance(self.column([""]), pd.arrays.ArrowStringArray)
+
+    def text_column(self, pieces: Sequence[Any]) -> Any:
+        from flexiq_mp._formats.frames.arrow_library import large_strings
+
+        return self.column([""]).dtype.__from_arrow__(large_strings(pieces))
+
     def frame(self, names: list[Any], columns: list[Any], length: int = 0) -> Any:
         series = dict(enumerate(map(_series, columns)))
         frame = pd.DataFrame(series, index=None if columns else range(length), copy=False)

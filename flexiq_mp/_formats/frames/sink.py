@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flexiq_mp._formats.column_types import field_of, keys_of
-from flexiq_mp._formats.frames.columns import Numbers, Records
+from flexiq_mp._formats.frames.columns import Numbers, Records, Text
 from flexiq_mp._formats.frames.library import Library, UnfitResultsError
 from flexiq_mp._pickling.packed import is_packed
 
@@ -64,6 +64,8 @@ def joined(pieces: Pieces) -> Sequence[Any]:
 
 def columns_of(library: Library, pieces: Pieces) -> tuple[list[Any] | None, list[Any]]:
     """Return the names and the columns of results that are dicts, or else None and one column."""
+    if set(map(type, pieces)) == {Text} and library.has_arrow_text:
+        return None, [library.text_column(pieces)]
     tables = _tables(library, pieces)
     if tables is None:
         return None, [library.column(joined(pieces))]

@@ -36,11 +36,11 @@ def output_of(rows: list[Output]) -> Output:
 
 
 class Column:
-    """The values of one key. Without `exact`, `array` has a declared type, and gives them back.
+    """The values of one key. Without `exact`, `array` gives them back.
 
     Otherwise `exact` is the values or their pickle, since an array makes 1.0 of a 1 beside floats.
-    Then `array` and `found` are what they settle to by themselves, if that is known, and
-    `refused` names a declared type that they do not fit.
+    With `found`, that and `array` are what they settle to by themselves. `refused` names a declared
+    type that they do not fit.
     """
 
     __slots__ = ("array", "exact", "found", "refused")
@@ -57,6 +57,9 @@ class Column:
             if declared and (array := declared.array(values)) is not None:
                 return cls(array)
             column.refused = str(declared.type) if declared else ""
+            if found := _plain_type_of(values):
+                with contextlib.suppress(UnicodeError):
+                    return cls(pa.array(values, arrow_type(found)), None, found, column.refused)
             column.settle()
         return column
 
@@ -76,16 +79,25 @@ class Column:
     def settle(self) -> tuple[Any, ColumnType]:
         """Return the array and the type that the values need, or raise `MisfitError`."""
         if self.exact is None:
-            return self.array, type_of(self.values())
+            return self.array, self.found or type_of(self.values())
         if self.found is None:
             found = type_of(self.values())
             self.array, self.found = to_array(self.values(), arrow_type(found)), found
         return self.array, self.found
 
     def cut(self, start: int, stop: int) -> Column:
-        if self.exact is None:
-            return Column(self.array.slice(start, stop - start))
-        return Column(None, self.values()[start:stop])
+        if self.exact is not None:
+            return Column(None, self.values()[start:stop])
+        part = self.array.slice(start, stop - start)
+        return Column(None, values_of(part)) if self.found else Column(part)
+
+
+def _plain_type_of(values: list[Any]) -> ColumnType | None:
+    """Return the type of values that are None or of one class, which an array holds exactly."""
+    kinds = set(map(type, values)) - {type(None)}
+    if len(kinds) != 1 or not kinds <= {bool, float, str}:
+        return None
+    return type_of([kinds.pop()()])
 
 
 @stored_name

@@ -226,7 +226,8 @@ class ParquetWriter:
             for name, (is_declared, found) in self._states.items()
         ]
         # Metadata, such as pandas', describes the source's columns, so it holds only if they do.
-        first, types = self._first_schema or (), {field.name: field.type for field in fields}
+        first: Any = self._first_schema or ()
+        types = {field.name: field.type for field in fields}
         is_like_source = first and all(types.get(field.name) == field.type for field in first)
         return pa.schema(
             fields, self._fixed.metadata or (first.metadata if is_like_source else None)
