@@ -4,9 +4,11 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from hashlib import sha256
 from types import FunctionType
+from typing import Any
 
-from flexiq_mp._fingerprint import plain
+from flexiq_mp._fingerprint import plain, typed
 from flexiq_mp._fingerprint.definitions import CodeShapes
 from flexiq_mp._fingerprint.files import (
     ANY_CONTENT,
@@ -23,6 +25,7 @@ _PYTHON = "Python version"
 _ADDED = "+"
 _DIGEST_BYTES = 12
 _MAX_PHRASES = 5
+_MIN_TYPED_CONTAINER = 8
 
 
 class _RevisedDigest(str):
@@ -123,7 +126,8 @@ def differing(old: Sequence[object], new: Sequence[object]) -> list[int]:
     """List the positions at which two equally long sequences hold different items."""
     if len(old) != len(new):
         raise ValueError(f"cannot compare {len(old)} items with {len(new)} by position")
-    keys = plain.encode_each([*old, *new]) or _item_digests(old, new)
+    both = [*old, *new]
+    keys = plain.encode_each(both) or typed.encode_each(both) or _item_digests(old, new)
     return [at for at, key in enumerate(keys[len(old) :]) if key != keys[at]]
 
 
@@ -166,4 +170,15 @@ def _item_shape(obj: object) -> Shape:
     if type(obj) is FunctionType:
         parts = fingerprint(obj, "function")
         return Shape("function", sorted((name, str(digest)) for name, digest in parts.items()))
+    if type(obj) in typed.CONTAINERS and (shape := _typed_shape(obj)):
+        return shape
     return library_shape(obj) or value_shape(obj)
+
+
+def _typed_shape(container: Any) -> Shape | None:
+    """Describe a long container of dates and the like at once, such as a group's column."""
+    size = len(container)
+    if size < _MIN_TYPED_CONTAINER:
+        return None
+    encoded = typed.encode_each([container], size * plain.MAX_LENGTH_PER_ELEMENT)
+    return Shape("typed", [sha256(encoded[0]).digest()]) if encoded else None

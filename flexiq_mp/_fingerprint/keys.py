@@ -14,7 +14,7 @@ from itertools import repeat
 from typing import Any, ClassVar
 
 from flexiq_mp import stored
-from flexiq_mp._fingerprint import plain
+from flexiq_mp._fingerprint import plain, typed
 from flexiq_mp._fingerprint.digests import stored_item_digests
 from flexiq_mp._pickling.packed import Packed
 
@@ -25,7 +25,7 @@ _SLICE_TYPES = {("builtins", "range"), ("array", "array"), ("array", "_array_rec
 
 
 def keys_of(values: Sequence[Any]) -> list[Hashable]:
-    """Return a string or an integer as it is, other plain data as bytes, and else a digest."""
+    """Return a string or an integer as it is, other plain data as bytes, and else a 1-tuple."""
     values, kinds = list(values), set(map(type, values))
     if kinds <= _OWN_KEYS:
         return values
@@ -34,7 +34,8 @@ def keys_of(values: Sequence[Any]) -> list[Hashable]:
         keys = list(map(marshal.dumps, values, repeat(_MARSHAL_VERSION)))
         if max(map(len, keys)) <= _MAX_PLAIN_BYTES:
             return keys
-    keys = list(map(_plain_key, values))
+    encoded = typed.encode_each(values)
+    keys = list(map(_key_given, values, encoded) if encoded else map(_key, values))
     others = [at for at, key in enumerate(keys) if key is None]
     for at, digest in zip(others, stored_item_digests([values[at] for at in others]), strict=True):
         keys[at] = (digest,)
@@ -50,6 +51,25 @@ def is_found_by_equality(value: Any) -> bool:
     """Tell whether every value with the same key is `==` to this one. A NaN in it spoils that."""
     key = _plain_key(value)
     return key is not None and (type(key) is not bytes or marshal.loads(key) == value)
+
+
+def _key(value: Any) -> Hashable | None:
+    """Return the key of a value that needs no digest."""
+    if (key := _plain_key(value)) is not None:
+        return key
+    encoded = typed.encode_each([value], _MAX_PLAIN_BYTES)
+    return tuple(encoded) if encoded else None
+
+
+def _key_given(value: Any, encoded: bytes) -> Hashable | None:
+    """Return what `_key` would, for a value that `typed` has encoded among others."""
+    if len(encoded) > _MAX_PLAIN_BYTES or type(value) in _OWN_KEYS:
+        return _key(value)
+    try:
+        key = marshal.dumps(value, _MARSHAL_VERSION)
+    except ValueError:
+        return (encoded,)
+    return key if len(key) <= _MAX_PLAIN_BYTES else None
 
 
 def _plain_key(value: Any) -> Hashable | None:

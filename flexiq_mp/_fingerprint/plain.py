@@ -5,7 +5,7 @@ sets. It also takes any buffer for bytes, so types are checked first, a whole le
 """
 
 import marshal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain, compress, repeat
 from operator import ne
 from typing import Any
@@ -22,7 +22,7 @@ TYPES = NUMBERS | _SIZED
 # marshal writes a shared value once per use. These limits keep it from cycles and from a large
 # value that many elements share.
 _MAX_LEVELS = 8
-_MAX_LENGTH_PER_ELEMENT = 512
+MAX_LENGTH_PER_ELEMENT = 512
 
 
 def encode_scalars(scalars: list[Any]) -> bytes:
@@ -41,31 +41,39 @@ def encode_each(items: list[Any]) -> list[bytes] | None:
     return None if version is None else list(map(marshal.dumps, items, repeat(version)))
 
 
-def is_plain(items: list[Any], length: int = _MAX_LENGTH_PER_ELEMENT) -> bool:
+def is_plain(items: list[Any], length: int = MAX_LENGTH_PER_ELEMENT) -> bool:
     """Tell whether all items are plain data, with strings and containers of that `length` each."""
     return _marshal_version(items, length) is not None
 
 
-def _marshal_version(container: Any, length: int = _MAX_LENGTH_PER_ELEMENT) -> int | None:
+def _marshal_version(container: Any, length: int = MAX_LENGTH_PER_ELEMENT) -> int | None:
     """Choose the marshal version for a container, or return None if marshal will not do."""
     version = _BINARY_FLOATS
-    allowance = length * len(container)
-    level = [container]
-    for _ in range(_MAX_LEVELS):
-        kinds = set(map(type, level))
+    for level, kinds in levels(container, length):
         if not kinds <= TYPES:
-            return None
-        allowance -= sum(map(len, _select(level, kinds, _SIZED)))
-        if allowance < 0:
             return None
         floats = _select(level, kinds, {float})
         if any(map(ne, floats, floats)):
             version = _TEXT_FLOATS
         if kinds.isdisjoint(CONTAINERS):
             return version
+    return None
+
+
+def levels(
+    container: Any, length: int = MAX_LENGTH_PER_ELEMENT
+) -> Iterator[tuple[list[Any], set[type]]]:
+    """Yield the values at each depth with their types, until they are too deep or too many."""
+    allowance = length * len(container)
+    level = [container]
+    for _ in range(_MAX_LEVELS):
+        kinds = set(map(type, level))
+        allowance -= sum(map(len, _select(level, kinds, _SIZED)))
+        if allowance < 0:
+            return
+        yield level, kinds
         dict_values = map(dict.values, _select(level, kinds, {dict}))
         level = list(chain.from_iterable(chain(_select(level, kinds, CONTAINERS), dict_values)))
-    return None
 
 
 def _select(level: list[Any], kinds: set[type], wanted: Iterable[type]) -> list[Any]:

@@ -7,6 +7,8 @@ import pickle
 import re
 import struct
 import sys
+import uuid
+import zoneinfo
 
 import numpy as np
 import pandas as pd
@@ -15,6 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flexiq_mp._fingerprint.digests import describe_changes, differing, fingerprint
+from flexiq_mp._fingerprint.keys import keys_of
 
 NAN = float("nan")
 
@@ -157,6 +160,43 @@ nests = st.recursive(
 def test_plain_data_differs_when_its_repr_does(old, new):
     assert verdicts(old, new) == {repr(old) != repr(new)}
     assert verdicts(old, pickle.loads(pickle.dumps(old))) == {False}
+
+
+class Unpicklable(datetime.tzinfo):
+    def __reduce__(self):
+        raise TypeError
+
+
+def typed_values():
+    """Each differs from every other, though many are `==`."""
+    noon = datetime.datetime(2020, 1, 1, 12)
+    zones = [datetime.UTC, zoneinfo.ZoneInfo("UTC"), zoneinfo.ZoneInfo("Europe/Oslo")]
+    leaves = [noon, noon.date(), noon.time(), noon.replace(fold=1), datetime.timedelta(1)]
+    leaves += [noon.replace(tzinfo=zone) for zone in zones]
+    leaves += [pd.Timestamp(noon), pd.Timestamp(noon).as_unit("s"), pd.NaT, pd.NA, uuid.UUID(int=1)]
+    leaves += [decimal.Decimal("1.0"), decimal.Decimal("1.00"), 1, 1.0, "1", None, "1" * 5000]
+    shapes = [lambda x: x, lambda x: {"a": x, "b": NAN}, lambda x: [x] * 9, lambda x: (x, noon)]
+    shapes += [lambda x: [x] * 600, lambda x: Box([x] * 9), lambda x: [x, {1, 2}]]
+    return [[shape(leaf) for leaf in leaves] for shape in shapes]
+
+
+def test_the_key_of_an_item_with_dates_depends_on_its_content_alone():
+    groups = typed_values()
+    alone = [keys_of([value])[0] for group in groups for value in group]
+    assert len(set(alone)) == len(alone)
+    assert [key for group in typed_values() for key in keys_of(group)] == alone
+    for stranger in ([], [Box(0)], [datetime.time(tzinfo=Unpicklable())]):
+        assert keys_of([*groups[0], *groups[1], *stranger])[:40] == alone[:40]
+
+
+def test_dates_differ_by_content_and_not_by_sharing():
+    for old, new in zip(typed_values(), typed_values(), strict=True):
+        assert differing(old, new) == []
+        assert differing(old[1:], new[:-1]) == list(range(len(old) - 1))
+    shared = [datetime.date(2020, 1, 1)] * 9
+    apart = [datetime.date(2020, 1, 1) for _ in shared]
+    assert verdicts(shared, apart) == {False}
+    assert keys_of([shared]) == keys_of([apart])
 
 
 @pytest.mark.parametrize(("depth", "width"), [(5000, 1), (100, 50)])
