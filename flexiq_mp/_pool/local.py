@@ -68,16 +68,23 @@ class LocalPool:
             self._spawned.pop().discard()
 
     def open(self, reactor: Reactor, listener: Listener, limits: Limits) -> None:
-        per_worker = DESCRIPTORS_PER_WORKER + _BLOB_DESCRIPTORS_PER_WORKER
-        _platform.allow_descriptors(self._size * per_worker + _OTHER_DESCRIPTORS)
         self._reactor = reactor
         self._listener = listener
-        self._supervisors = [
-            Supervisor(reactor, listener, limits, self._hazards, self._gauge)
-            for _ in range(self._size)
-        ]
+        self._limits = limits
+        self._supervisors = []
+        self.grow_to(self._size)
         for supervisor in self._supervisors[: len(self._spawned)]:
             supervisor.adopt(self._spawned.pop())
+
+    def grow_to(self, size: int) -> None:
+        """Add slots to an open pool, until it has this many."""
+        per_worker = DESCRIPTORS_PER_WORKER + _BLOB_DESCRIPTORS_PER_WORKER
+        _platform.allow_descriptors(size * per_worker + _OTHER_DESCRIPTORS)
+        self._size = size
+        self._supervisors += [
+            Supervisor(self._reactor, self._listener, self._limits, self._hazards, self._gauge)
+            for _ in range(len(self._supervisors), size)
+        ]
 
     def slots(self) -> Sequence[int]:
         return sorted(range(self._size), key=lambda slot: self._supervisors[slot].process is None)

@@ -7,6 +7,8 @@ from support import note, notes, wait_for_file, wait_until
 
 import flexiq_mp as fq
 
+DASK = "flexiq_mp._pool.dask"  # not imported here, as workers would import Dask with this module
+
 
 def waiting_for(go):
     def work(x):
@@ -15,6 +17,11 @@ def waiting_for(go):
         return x
 
     return work
+
+
+def cut_connections(worker):
+    for comm in list(worker._comms):
+        comm.abort()
 
 
 def test_an_adaptive_cluster_grows_with_the_work_and_shrinks_to_nothing(workers, tmp_path):
@@ -105,7 +112,148 @@ def test_priority_decides_who_gets_a_thread_that_is_in_use(workers, tmp_path, pr
     assert notes(log) == order
 
 
-def test_other_tasks_get_their_turn_during_an_endless_run(workers, tmp_path):
+def test_a_higher_priority_keeps_its_thread_from_one_task_to_the_next(
+    workers, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(f"{DASK}.pool._HANDOVER_SECONDS", 1.0)  # enough on a busy machine
+    worker, ours, started = workers.add(), workers.new_pool(priority=1), tmp_path / "started"
+    with fq.Executor(pool=ours) as executor:
+        run = executor.submit_map(waiting_for(tmp_path / "go"), range(2))
+        wait_until(lambda: notes(started))
+        other = workers.client.submit(note, started, "other")
+        with monkeypatch.context() as briefly:
+            briefly.setattr(f"{DASK}.pool._HOLD_SECONDS", 0.01)
+            wait_until(lambda: worker.state.ready and not ours.slots())
+        wait_until(lambda: executor.stats().buffered_requests)  # The second item is back in line.
+        (tmp_path / "go").touch()
+        run.result()
+    other.result()
+    assert notes(started) == ["0", "1", "other"]
+
+
+def test_two_pools_take_turns_on_one_thread(workers, monkeypatch):
+    monkeypatch.setattr(f"{DASK}.pool._HOLD_SECONDS", 0.1)
+    workers.add()
+    with (
+        fq.Executor(pool=workers.new_pool()) as first,
+        fq.Executor(pool=workers.new_pool()) as second,
+    ):
+        endless = first.submit_map(time.sleep, [0.02] * 10_000)
+        wait_until(workers.held)
+        assert fq.map(abs, [-1, -2], executor=second) == [1, 2]
+        done = endless.status().node("sleep").completed
+        wait_until(lambda: endless.status().node("sleep").completed > done)
+        endless.cancel()
+
+
+def test_a_task_that_was_ending_on_a_lost_worker_blocks_no_slot(workers, monkeypatch):
+    from flexiq_mp._pool.dask import agent, protocol
+
+    handle = agent.Agent._handle
+    monkeypatch.setattr(f"{DASK}.pool._UNLISTED_SECONDS", 0)
+    monkeypatch.setattr(
+        agent.Agent,
+        "_handle",
+        lambda self, message: isinstance(message, protocol.Release) or handle(self, message),
+    )
+    lost, ours = workers.add(name="special"), workers.new_pool(workers="special")
+    with fq.Executor(pool=ours) as executor:
+        assert fq.map(abs, [-1], executor=executor) == [1]
+        wait_until(lambda: not ours.slots())
+        workers.client.retire_workers([lost.address], close_workers=False)
+        workers.add(name="special")
+        assert fq.map(abs, [-2], executor=executor) == [2]
+
+
+def test_a_loss_counts_although_dask_has_run_the_slots_task_again(workers, tmp_path, monkeypatch):
+    monkeypatch.setattr(f"{DASK}.agent.Agent.revoke", lambda *_: None)  # as on a frozen machine
+    monkeypatch.setattr(f"{DASK}.pool._UNLISTED_SECONDS", 60)
+    monkeypatch.setattr(f"{DASK}.remote_worker._LOSSES_TO_BLAME", 1)
+    frozen = workers.add()
+    with fq.Executor(pool=workers.new_pool()) as executor:
+        run = executor.submit_map(waiting_for(tmp_path / "go"), [7])
+        wait_until(lambda: notes(tmp_path / "started"))
+        [task] = frozen.state.executing
+        workers.add()
+        workers.client.retire_workers([frozen.address], close_workers=False)
+        wait_until(lambda: task.key not in workers.scheduler.tasks)
+        frozen.loop.add_callback(cut_connections, frozen)
+        with pytest.raises(fq.WorkerCrashedError, match="Dask workers were lost"):
+            run.result()
+
+
+def test_an_incomplete_list_of_workers_is_not_believed(workers, monkeypatch):
+    answers, ask = [{"workers": {}}], workers.client.scheduler_info
+    monkeypatch.setattr(
+        workers.client,
+        "scheduler_info",
+        lambda **options: answers.pop() if answers else ask(**options),
+    )
+    workers.add(name="special")
+    with fq.Executor(pool=workers.new_pool(workers="special")) as executor:
+        assert fq.map(abs, [-1], executor=executor) == [1]
+    assert not answers
+
+
+@pytest.fixture
+def missed(monkeypatch):
+    """Gets the call that would have told a pool of its first agent."""
+    from flexiq_mp._pool.dask import cluster
+
+    missed, tell = [], cluster.Cluster.on_announced
+    monkeypatch.setattr(
+        cluster.Cluster,
+        "on_announced",
+        lambda *args: tell(*args) if missed else missed.append(lambda: tell(*args)),
+    )
+    return missed
+
+
+def test_an_agent_that_the_pool_has_missed_is_replaced(workers, missed, monkeypatch):
+    monkeypatch.setattr(f"{DASK}.agent._MAX_UNGRANTED_SECONDS", 0.2)
+    monkeypatch.setattr(f"{DASK}.agent._MAX_UNCONNECTED_SECONDS", 1.0)
+    workers.add(threads=2)
+    with fq.Executor(pool=workers.new_pool()) as executor:
+        assert fq.map(abs, [-1, -2], executor=executor) == [1, 2]
+    assert missed
+
+
+def test_a_pool_that_closes_before_it_connects_leaves_nothing(workers, missed, monkeypatch):
+    worker = workers.add()
+    monkeypatch.setattr(f"{DASK}.agent._MAX_UNCONNECTED_SECONDS", 1.0)
+    with fq.Executor(pool=workers.new_pool()) as executor:
+        run = executor.submit_map(abs, [-1])
+        wait_until(lambda: missed)
+        run.cancel()
+    wait_until(lambda: not workers.held() and not any("flexiq" in op for op in worker.handlers))
+
+
+def test_a_relay_that_fails_is_an_error_only_while_its_worker_is_there(
+    workers, missed, monkeypatch
+):
+    client, asked = workers.client, []
+
+    def refuse(*args):
+        asked.append(args)
+        raise ModuleNotFoundError("No module named 'flexiq_mp'")
+
+    monkeypatch.setattr(client, "direct_to_workers", False)
+    monkeypatch.setattr(client, "run_on_scheduler", refuse)
+    gone, ours = workers.add(), workers.new_pool()
+    with fq.Executor(pool=ours) as executor:
+        run = executor.submit_map(abs, [-1])
+        wait_until(lambda: missed)
+        client.sync(gone.close_gracefully)
+        missed[0]()
+        wait_until(lambda: asked and not ours._cluster._tasks)
+        monkeypatch.setattr(f"{DASK}.agent._MAX_UNCONNECTED_SECONDS", 1.0)
+        there = workers.add()
+        with pytest.raises(fq.PoolError, match=f"{there.address}: ModuleNotFoundError"):
+            run.result()
+
+
+def test_other_tasks_get_their_turn_during_an_endless_run(workers, tmp_path, monkeypatch):
+    monkeypatch.setattr(f"{DASK}.pool._HOLD_SECONDS", 0.5)
     worker = workers.add()
 
     def work(x):
@@ -163,10 +311,6 @@ def test_a_group_is_only_halved_when_it_takes_workers_with_it(workers, tmp_path)
 
     def count_fatal_calls():
         return sum(call in ("4-7", "4-5", "5-5") for call in notes(calls))
-
-    def cut_connections(worker):
-        for comm in list(worker._comms):
-            comm.abort()
 
     worker = workers.add()
     with fq.Executor(pool=workers.new_pool()) as executor:

@@ -6,7 +6,7 @@ import dataclasses
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from distributed import Status, Worker
@@ -28,9 +28,11 @@ from flexiq_mp._pool.reactor import Reactor
 
 _RECHECK_SECONDS = 0.01
 _POLL_SECONDS = 0.1
-_MAX_UNUSED_SECONDS = 30.0  # A caller that is suspended must not keep threads from others.
+# A caller that is suspended, or has gone before it connected, must not keep threads from others.
+_MAX_UNUSED_SECONDS, _MAX_UNGRANTED_SECONDS = 30.0, 3.0
+_MAX_UNCONNECTED_SECONDS = 10.0  # The next agent announces itself, in case the pool missed this.
 _agents: dict[tuple[str, str], Agent] = {}  # by pool and Dask worker
-_lock = threading.Lock()  # for `_agents`, and each agent's `holders` and `is_connected`
+_lock = threading.Lock()  # for `_agents`, and each agent's `holders` and `_is_connected`
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -47,31 +49,20 @@ class _Holder:
 def hold_slot(worker: Worker, pool: str, limits: Sequence[Any]) -> None:
     """Lend this Dask task's thread to a pool, until the pool gives it back."""
     holder = _Holder(worker.get_current_task())
-    deadline, is_contended = time.monotonic() + _MAX_UNUSED_SECONDS, False
+    began = time.monotonic()
     with _lock:
         agent = _agents.get((pool, worker.address)) or Agent(worker, pool, Limits(*limits))
         agent.holders.append(holder)
     agent.reactor.post(agent.grant)
     while not holder.released.wait(_POLL_SECONDS):
-        if not holder.is_revoked and _is_wanted_back(worker, holder.key):
+        if not holder.is_revoked and worker.status not in (Status.running, Status.paused):
             holder.is_revoked = True
-            agent.reactor.post(lambda: agent.tell(holder, protocol.Revoked))
-        has_rivals = worker.state.ready or worker.state.constrained
-        if has_rivals and not is_contended and (is_contended := holder.thread is not None):
-            agent.reactor.post(lambda: agent.tell(holder, protocol.Contended))
-        is_overdue = time.monotonic() > deadline and not holder.batches
-        if is_overdue or (holder.is_revoked and holder.thread is None):
+            agent.reactor.post(lambda: agent.revoke(holder))
+        limit = _MAX_UNGRANTED_SECONDS if holder.thread is None else _MAX_UNUSED_SECONDS
+        if time.monotonic() - began > limit and not holder.batches:
             break
     with _lock:
         agent.holders.remove(holder)
-        if not agent.holders and not agent.is_connected:
-            agent.end()
-
-
-def _is_wanted_back(worker: Worker, key: protocol.Key) -> bool:
-    """Tell whether the Dask worker is retiring, or the task has been cancelled."""
-    is_staying = worker.status in (Status.running, Status.paused)
-    return not is_staying or worker.state.tasks[key].state == "cancelled"
 
 
 class Agent:
@@ -84,24 +75,25 @@ class Agent:
 
     def __init__(self, worker: Worker, pool: str, limits: Limits) -> None:
         self.holders: list[_Holder] = []
-        self.is_connected = False
         self.reactor = Reactor()
+        self._is_connected = False
         self._id, self._name = (pool, worker.address), f"flexiq-mp-{os.urandom(8).hex()}"
         self._handlers = worker.handlers
         self._channel: protocol.Channel | None = None
-        self._slots: list[_Holder | None] = [None] * worker.state.nthreads
+        self._slots: list[_Holder | None] = []
         self._received = ReceivedCache(PoolRun)
         self._running: dict[int, tuple[int, Batch]] = {}  # the slot and the batch, by id
         self._batch_ids: dict[Batch, tuple[int, _Holder | None]] = {}
         self._is_open = True
         self._is_paused = self._is_backed_up = False
-        self._pool = LocalPool(len(self._slots))
+        self._pool = LocalPool(0)
         self._pool.open(self.reactor, self, limits)
+        self.reactor.call_later(_MAX_UNCONNECTED_SECONDS, self._end_if_unconnected)
         threading.Thread(target=self._main, name="flexiq-mp-agent", daemon=True).start()
         _agents[self._id], self._handlers[self._name] = self, self._serve
         worker.log_event(protocol.TOPIC, [pool, worker.address, self._name, None])
 
-    def end(self) -> None:
+    def _end(self) -> None:
         """Take no further holder or connection, and start to close. The caller has `_lock`."""
         if _agents.get(self._id) is self:
             del _agents[self._id], self._handlers[self._name]
@@ -110,9 +102,9 @@ class Agent:
     async def _serve(self, comm: Comm) -> None:
         """Take the pool's connection, on Dask's event loop."""
         with _lock:
-            if self.is_connected or _agents.get(self._id) is not self:
+            if self._is_connected or _agents.get(self._id) is not self:
                 return
-            self.is_connected = True
+            self._is_connected = True
         try:
             await comm.write(True)
             for _ in range(protocol.PINGS):
@@ -122,23 +114,28 @@ class Agent:
             await self._channel.run(lambda frames: self.reactor.post(lambda: self._take(frames)))
         finally:
             with _lock:
-                self.end()
+                self._end()
 
     # On the agent's thread.
 
     def grant(self) -> None:
         """Give each new holder the first free slot, so that few worker processes are started."""
         with _lock:
-            waiting = [holder for holder in self.holders if holder.thread is None]
+            waiting = [each for each in self.holders if each.thread is None and not each.is_revoked]
         for holder in waiting if self._channel and self._is_open else ():
-            if None in self._slots and not holder.is_revoked:
-                holder.thread = thread = self._slots.index(None)
-                self._slots[thread] = holder
-                self._send(protocol.Granted(thread, holder.key))
+            if None not in self._slots:
+                self._slots.append(None)
+                self._pool.grow_to(len(self._slots))
+            holder.thread = thread = self._slots.index(None)
+            self._slots[thread] = holder
+            self._send(protocol.Granted(thread, holder.key))
 
-    def tell(self, holder: _Holder, news: Callable[[int], object]) -> None:
+    def revoke(self, holder: _Holder) -> None:
+        """Ask the pool for the holder's slot, or let the holder go if it has none."""
         if holder in self._slots:
-            self._send(news(self._slots.index(holder)))
+            self._send(protocol.Revoked(self._slots.index(holder)))
+        else:
+            holder.released.set()
 
     def on_outcome(self, batch: Batch, result: BatchResult) -> None:
         batch_id, holder = self._batch_ids[batch]
@@ -155,6 +152,11 @@ class Agent:
 
     def on_lost(self, error: Exception) -> None:
         raise error
+
+    def _end_if_unconnected(self) -> None:
+        with _lock:
+            if not self._is_connected:
+                self._end()
 
     def _send(self, message: object) -> None:
         if self._channel:
@@ -178,7 +180,7 @@ class Agent:
             self._pool.close()
         finally:
             with _lock:
-                self.end()
+                self._end()
                 for holder in self.holders:
                     holder.released.set()
             self.reactor.close()
@@ -205,7 +207,6 @@ class Agent:
             case protocol.Release(thread) if holder := self._slots[thread]:
                 self._slots[thread] = None
                 holder.released.set()
-                self.grant()
             case Forget():
                 self._pool.forget(self._received.forget(message.run))
             case protocol.Pause():

@@ -109,18 +109,22 @@ class Cluster:
         known = None
         try:
             while not self._stops_polling.is_set():
-                if (threads := self._client.nthreads()) != known:
+                if (threads := self._client.nthreads()) != known and self._report(threads):
                     known = threads
-                    self._report(threads)
                 self._stops_polling.wait(_POLL_SECONDS if threads else _EMPTY_POLL_SECONDS)
         except Exception as error:
             self.fail(f"lost the Dask scheduler at {self.address}: {error!r}")
 
-    def _report(self, threads: Mapping[str, int]) -> None:
+    def _report(self, threads: Mapping[str, int]) -> bool:
+        """Pass on the scheduler's workers. Return False if that has to be tried again."""
         if count := self._count_slots:
             workers = self._client.scheduler_info(n_workers=-1)["workers"]
+            # The answer may be the client's own record, which is old or has only five workers.
+            if workers.keys() != threads.keys():
+                return False
             threads = {at: count({**each, "address": at}) for at, each in workers.items()}
         self._post(lambda: self._listener.on_listed(threads))
+        return True
 
     # On the network thread.
 
@@ -160,9 +164,14 @@ class Cluster:
             task.add_done_callback(self._tasks.pop)
 
     async def _join(self, address: str, agent: str) -> WorkerInfo | None:
-        """Connect to an agent, or return None if it does not answer or has gone."""
-        with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
+        """Connect to an agent, or return None if it or its Dask worker has gone."""
+        try:
             comm = await self._connect(address, agent)
+        except Exception:
+            if address in await asyncio.to_thread(self._client.nthreads):
+                raise
+            return None
+        with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
             on_failure.callback(comm.abort)
             await comm.write({"op": agent})
             if await comm.read() is True:
@@ -173,9 +182,19 @@ class Cluster:
 
     async def _connect(self, address: str, name: str) -> Comm:
         """Connect to a Dask worker, through the scheduler if only that is open to clients."""
-        if self._client.direct_to_workers is not False:
+        if self._client.direct_to_workers is False:
+            return await self._relay(address, name)
+        with contextlib.suppress(OSError):
+            return await connect(address, timeout=_DIRECT_SECONDS, **self._security)
+        try:
+            return await self._relay(address, name)
+        except Exception:
+            # This scheduler does not relay, but the worker may only have been busy.
             with contextlib.suppress(OSError):
-                return await connect(address, timeout=_DIRECT_SECONDS, **self._security)
+                return await connect(address, **self._security)
+            raise
+
+    async def _relay(self, address: str, name: str) -> Comm:
         await asyncio.to_thread(self._client.run_on_scheduler, _open_relay, name, address)
         comm = await connect(self.address, **self._security)
         await comm.write({"op": name, "reply": False})

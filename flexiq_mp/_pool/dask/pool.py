@@ -24,7 +24,8 @@ from flexiq_mp._pool.reactor import Reactor
 from flexiq_mp.errors import OptionError, PoolError
 
 # A new slot costs a round through the scheduler, but others wait while we keep one.
-_HOLD_SECONDS, _CONTENDED_HOLD_SECONDS, _IDLE_SECONDS = 5.0, 2.0, 0.25
+_HOLD_SECONDS, _IDLE_SECONDS = 3.0, 0.25
+_HANDOVER_SECONDS = 0.1  # for a new task to pass the scheduler, and reach a worker's queue
 _REVIEW_SECONDS = 0.25
 _BACKLOG_AFTER_SECONDS = 0.5
 _MAX_PLACEHOLDERS, _PLACEHOLDERS_PER_SLOT = 1_000, 3
@@ -37,12 +38,13 @@ _CLOSE_SECONDS = 1.0
 class _Slot:
     """A thread of a Dask worker, while the task `key` holds it."""
 
+    number: int
     worker: RemoteWorker
     thread: int
     key: protocol.Key
     granted_at: float
     used_at: float
-    hold_seconds: float = _HOLD_SECONDS
+    successor: str | None = None  # the name of a task to put in line before this one ends
     batches: list[Batch] = dataclasses.field(default_factory=list)
 
 
@@ -83,7 +85,10 @@ class DaskPool:
         self._workers: dict[WorkerInfo, RemoteWorker] = {}
         self._slots: dict[int, _Slot] = {}
         self._offered: dict[int, _Slot] = {}  # The others only finish the batches that they have.
-        self._batch_slots: dict[Batch, int] = {}
+        self._granted: dict[
+            protocol.Key, _Slot
+        ] = {}  # also those given back, until their tasks end
+        self._batch_slots: dict[Batch, _Slot] = {}
         self._runs: dict[int, PoolRun] = {}
 
     def open(self, reactor: Reactor, listener: Listener, limits: Limits) -> None:
@@ -111,7 +116,8 @@ class DaskPool:
             self._client,
             self._cluster.name,
             limits,
-            lambda key, error: reactor.post(partial(self._on_task_done, key, error)),
+            lambda *end: reactor.post(partial(self._on_task_done, *end)),
+            self._cluster.fail,
         )
 
     @property
@@ -131,21 +137,17 @@ class DaskPool:
         if is_short or now >= self._review_at:
             demand = measure()
             wanted = 0 if self._is_paused else min(demand.slots, room)
-            try:
-                if wanted > len(tasks.waiting):
-                    self._request(wanted - len(tasks.waiting), demand.names[0])
-                if now >= self._review_at:
-                    self._review(demand, now)
-            except Exception as error:
-                self._cluster.fail(f"Dask refused a task: {error!r}")
+            if wanted > len(tasks.waiting):
+                self._request(wanted - len(tasks.waiting), demand.names[0])
+            if now >= self._review_at:
+                self._review(demand, now)
         is_in_use = wanted or tasks.waiting or tasks.started or tasks.placeholders
         if is_in_use and not self._timer.callback:
             self._timer = self._reactor.call_later(self._review_at - now, _wake)
 
     def send(self, slot: int, batch: Batch) -> None:
         self._runs[batch.task.job] = batch.job
-        self._batch_slots[batch] = slot
-        held = self._slots[slot]
+        held = self._batch_slots[batch] = self._slots[slot]
         held.batches.append(batch)
         held.worker.send(held.thread, batch)
 
@@ -206,17 +208,18 @@ class DaskPool:
                     self._listener.on_output(self._runs.get(key or 0), stream, text)
                 case protocol.Granted(thread, key) if self._is_serving:
                     self._on_granted(self._workers[info], thread, key)
-                case protocol.Contended(thread):
-                    if slot := self._slots.get(self._numbers[info.address, thread]):
-                        slot.hold_seconds = _CONTENDED_HOLD_SECONDS
                 case protocol.Revoked(thread):
-                    self._take_away(self._numbers[info.address, thread], info)
+                    slot = self._slots.get(self._numbers[info.address, thread])
+                    if slot and slot.worker.info is info:
+                        self._take_away(slot)
 
     def on_left(self, info: WorkerInfo) -> None:
         if worker := self._workers.pop(info, None):
             for number in [number for number, slot in self._slots.items() if slot.worker is worker]:
                 self._offered.pop(number, None)
-                self._tasks.drop(self._slots.pop(number).key)
+                del self._slots[number]
+            # Dask would run them again, or keep them for ever if they may run only there.
+            self._tasks.drop(*(key for key, slot in self._granted.items() if slot.worker is worker))
             worker.on_loss()
 
     def on_failed(self, reason: str) -> None:
@@ -228,8 +231,14 @@ class DaskPool:
     def on_ended(self) -> None:
         self._has_ended = True
 
-    def _on_task_done(self, key: protocol.Key, error: BaseException | None) -> None:
+    def _on_task_done(
+        self, key: protocol.Key, cancelled: bool, error: BaseException | None
+    ) -> None:
         self._tasks.drop(key)
+        if (slot := self._granted.pop(key, None)) and cancelled:
+            self._take_away(slot)
+        elif slot:
+            self._withdraw(slot)  # Its worker may be lost, which a stopped batch would not count.
         if error:
             self._cluster.fail(f"the Dask task for a slot failed: {error!r}")
 
@@ -237,17 +246,19 @@ class DaskPool:
         number, now = self._numbers[worker.info.address, thread], time.monotonic()
         # The number is still in use if this agent follows one whose loss we have yet to notice.
         if number not in self._slots and self._tasks.claim(key):
-            self._slots[number] = self._offered[number] = _Slot(worker, thread, key, now, now)
+            slot = _Slot(number, worker, thread, key, now, now)
+            self._slots[number] = self._offered[number] = self._granted[key] = slot
             self._has_told, self._starved_since = False, math.inf
         else:
             worker.info.channel.send(protocol.Release(thread))
 
     def _on_outcome(self, batch: Batch, result: BatchResult) -> None:
-        if result.final and (slot := self._slots.get(number := self._batch_slots.pop(batch))):
+        if result.final:
+            slot = self._batch_slots.pop(batch)
             slot.batches.remove(batch)
             slot.used_at = time.monotonic()
-            if number not in self._offered:
-                self._withdraw(number)
+            if slot.number not in self._offered:
+                self._withdraw(slot)
         self._listener.on_outcome(batch, result)
 
     def _request(self, count: int, name: str) -> None:
@@ -256,24 +267,26 @@ class DaskPool:
         threads = sum(listed.get(address, 0) for address in warm)
         if self._placement.only_on:
             # Dask would take the name of a worker that has yet to join for that of a whole host.
-            options = {**options, "workers": [address for address in listed if listed[address]]}
-            if not options["workers"]:
+            if not (allowed := [address for address in listed if listed[address]]):
                 return
+            options = self._placement.options_for(allowed)
         elif "workers" not in options and len(self._slots) + count <= threads < self._threads:
             # On any other Dask worker, a small call would wait for a process to start.
-            options = {**options, "workers": warm, "allow_other_workers": True}
+            options = self._placement.options_for(warm)
         self._tasks.request(count, name, options)
 
     def _review(self, demand: SlotDemand, now: float) -> None:
         """Give back the slots whose time is up, and tell Dask and the user of what waits."""
         self._review_at, tasks = now + _REVIEW_SECONDS, self._tasks
         groups = {tasks.group_for(name) for name in demand.names}
-        for number, slot in list(self._offered.items()):
+        for slot in list(self._offered.values()):
             is_misnamed = demand.names and slot.key[0] not in groups
             is_idle = not slot.batches and now - slot.used_at > _IDLE_SECONDS
-            limit = _IDLE_SECONDS if is_misnamed else slot.hold_seconds
+            limit = _IDLE_SECONDS if is_misnamed else _HOLD_SECONDS
             if is_idle or now - slot.granted_at > limit:
-                self._withdraw(number)
+                if demand.names and not is_idle and self._placement.priority > 0:
+                    slot.successor = demand.names[0]
+                self._withdraw(slot)
         if demand.slots:
             self._wanted_at = now
         elif now - self._wanted_at > _IDLE_SECONDS:
@@ -303,20 +316,30 @@ class DaskPool:
             line = f"flexiq-mp: the Dask cluster at {self._cluster.address} {lack}; waiting\n"
             self._listener.on_output(None, 2, line)
 
-    def _withdraw(self, number: int) -> None:
+    def _withdraw(self, slot: _Slot) -> None:
         """Give a slot no further batch, and end its task if it has none."""
-        self._offered.pop(number, None)
-        if not (slot := self._slots[number]).batches:
-            del self._slots[number]
-            slot.worker.info.channel.send(protocol.Release(slot.thread))
+        if self._slots.get(slot.number) is not slot:
+            return
+        self._offered.pop(slot.number, None)
+        if slot.batches:
+            return
+        del self._slots[slot.number]
+        release = partial(slot.worker.info.channel.send, protocol.Release(slot.thread))
+        if slot.successor:
+            # Else the thread would go to whichever task waits there, however low its priority.
+            options = self._placement.options_for([slot.worker.info.address])
+            self._tasks.request(1, slot.successor, options)
+            self._reactor.call_later(_HANDOVER_SECONDS, release)
+        else:
+            release()
 
-    def _take_away(self, number: int, info: WorkerInfo) -> None:
+    def _take_away(self, slot: _Slot) -> None:
         """End a slot that Dask wants back. Its items run elsewhere, and lose no attempt."""
-        if (slot := self._slots.get(number)) and slot.worker.info is info:
-            self._tasks.drop(slot.key)
-            self._withdraw(number)
-            for batch in list(slot.batches):
-                slot.worker.stop(batch)
+        slot.successor = None
+        self._tasks.drop(slot.key)
+        self._withdraw(slot)
+        for batch in list(slot.batches):
+            slot.worker.stop(batch)
 
     def _cut_off(self, info: WorkerInfo) -> None:
         if info.address not in (self._listed or {}):
@@ -328,7 +351,7 @@ class DaskPool:
         self._tasks.show_backlog(0, ())
         for worker in self._workers.values():
             worker.silence()
-        for held in (self._workers, self._slots, self._offered, self._batch_slots):
+        for held in (self._workers, self._slots, self._offered, self._granted, self._batch_slots):
             held.clear()
 
 

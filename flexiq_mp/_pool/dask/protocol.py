@@ -71,14 +71,8 @@ class Granted(NamedTuple):
     key: Key
 
 
-class Contended(NamedTuple):
-    """The news that other tasks wait for a thread of the Dask worker that has this slot."""
-
-    thread: int
-
-
 class Revoked(NamedTuple):
-    """The news that Dask wants this slot back, as its worker retires or its task is cancelled."""
+    """The news that Dask wants this slot back, as its worker retires."""
 
     thread: int
 

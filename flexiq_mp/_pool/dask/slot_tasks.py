@@ -55,10 +55,15 @@ class Placement:
         if allow_others and not names:
             raise OptionError("allow_other_workers needs workers")
         self.resources: dict[str, float] = dict(resources or {})
+        self.priority: float = priority
         self.only_on = [] if allow_others else names
         self.options = {"priority": priority, "resources": self.resources or None}
         if names:
             self.options |= {"workers": names, "allow_other_workers": bool(allow_others)}
+
+    def options_for(self, addresses: Sequence[str]) -> dict[str, Any]:
+        """Return the options for a task that goes to these workers, or others if any will do."""
+        return {**self.options, "workers": addresses, "allow_other_workers": not self.only_on}
 
     def count_slots(self, worker: Mapping[str, Any]) -> int:
         """Count the slots that a Dask worker could give, from the scheduler's record of it."""
@@ -77,7 +82,8 @@ def _is_number(value: object) -> bool:
 class SlotTasks:
     """The unfinished Dask tasks of one pool. The coordinator's thread owns it.
 
-    `on_done` is called on another thread, with a task's key and the error that it may have had.
+    `on_done` is called on another thread, with a task's key, whether it was cancelled, and the
+    error that it may have had. `on_refused` is told why a task could not be submitted.
     """
 
     def __init__(
@@ -85,13 +91,15 @@ class SlotTasks:
         client: Client,
         pool: str,
         limits: Limits,
-        on_done: Callable[[Key, BaseException | None], None],
+        on_done: Callable[[Key, bool, BaseException | None], None],
+        on_refused: Callable[[str], None],
     ) -> None:
         self.waiting: dict[Key, Future[None]] = {}
         self.started: dict[Key, Future[None]] = {}
         self._client = client
         self._pool = pool
         self._on_done = on_done
+        self._on_refused = on_refused
         needed = f"flexiq-mp {__version__} on {sys.implementation.cache_tag}"
         values = TOPIC, pool, needed, tuple(limits)
         self._source = f"topic, pool, needed, limits = {values!r}{_TASK}"
@@ -134,8 +142,14 @@ class SlotTasks:
 
     def _submit(self, source: str, count: int, name: str, options: Mapping[str, Any]) -> Any:
         keys = list(zip([self.group_for(name)] * count, self._numbers, strict=False))
-        return self._client.map(exec, [source] * count, [{}] * count, key=keys, **options)
+        try:
+            return self._client.map(exec, [source] * count, [{}] * count, key=keys, **options)
+        except Exception as error:
+            self._on_refused(f"Dask refused a task: {error!r}")
+            return []
 
     async def _report(self, future: Future[None]) -> None:
         error = await future.exception()
-        self._on_done(future.key, None if isinstance(error, KilledWorker) else error)
+        self._on_done(
+            future.key, future.cancelled(), None if isinstance(error, KilledWorker) else error
+        )
