@@ -86,8 +86,9 @@ def texts(size: int, words: str, length: int) -> pd.DataFrame:
     return pd.DataFrame({"text": list(map(" ".join, picks))})
 
 
-def reviews(size: int) -> pd.DataFrame:
-    return texts(size, "The parcel came late, but GOOD value and a sturdy box; would buy again", 22)
+def reviews(size: int, length: int = 22) -> pd.DataFrame:
+    words = "The parcel came late, but GOOD value and a sturdy box; would buy again"
+    return texts(size, words, length)
 
 
 def addresses(size: int) -> pd.DataFrame:
@@ -134,6 +135,7 @@ WORK = {
     "orders": Work(orders, instalment, ["qty", "price", "sku"], float),
     "trips": Work(trips, nearest_depot, ["lat", "lon", "place"], str),
     "reviews": Work(reviews, readability, ["text"], float),
+    "essays": Work(lambda size: reviews(size, 44), readability, ["text"], float),
     "addresses": Work(addresses, postal_key, ["text"], str),
     "customers": Work(orders, trend, ["qty", "price"], float, "customer"),
     "drivers": Work(trips, busiest_place, ["place", "fare", "stops"], str, "driver"),

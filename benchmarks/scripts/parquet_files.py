@@ -1,4 +1,7 @@
-"""Jobs that add a column to a Parquet file. Set "a" has 32 row groups, and set "b" has 8."""
+"""Jobs that add a column to a Parquet file. Set "a" has 32 row groups, and set "b" has 8.
+
+Set "c" is "a" with a longer function.
+"""
 
 import functools
 import hashlib
@@ -27,6 +30,11 @@ def order_score(qty, price, note):
     return sum(math.log1p(value / n) for n in range(1, 32)) * len(note.split())
 
 
+def long_score(qty, price, note):
+    value = qty * price
+    return sum(math.log1p(value / n) for n in range(1, 46)) * len(note.split())
+
+
 def visit_code(user, page, referrer):
     checksum = sum(ord(letter) * at for at, letter in enumerate(user + page)) % 997
     return referrer and f"{referrer.title()} {checksum}"
@@ -34,6 +42,11 @@ def visit_code(user, page, referrer):
 
 def add_score(row):
     row[ADDED] = order_score(row["qty"], row["price"], row["note"])
+    return row
+
+
+def add_long_score(row):
+    row[ADDED] = long_score(row["qty"], row["price"], row["note"])
     return row
 
 
@@ -54,6 +67,7 @@ class Work(NamedTuple):
 WORKS = {
     "a": Work(add_score, order_score, ["qty", "price", "note"], "double", PIECES),
     "b": Work(with_code, visit_code, ["user", "page", "referrer"], "string", 8),
+    "c": Work(add_long_score, long_score, ["qty", "price", "note"], "double", PIECES),
 }
 
 
@@ -169,11 +183,12 @@ def digest_of_rows(path: Path, key: str, *, may_reorder: bool) -> str:
 
 def convert(tool: str, size: int, inputs: str) -> Figures:
     work, target = WORKS[inputs], Path("out.parquet")
-    source, small = source_file(inputs, size, work.groups), source_file(inputs, 4_000, work.groups)
+    rows = "b" if inputs == "b" else "a"
+    source, small = source_file(rows, size, work.groups), source_file(rows, 40_000, work.groups)
     with PEERS.get(tool, functools.partial(flexiq, tool))(work) as run:
         run(small, Path("warm.parquet"))  # Each tool's workers have then imported what they need.
         figures, _ = cores_fed(lambda: run(source, target))
-    key, may_reorder = "id" if inputs == "a" else "visit", tool == "Daft"
+    key, may_reorder = "id" if rows == "a" else "visit", tool == "Daft"
     return {**figures, "answer": digest_of_rows(target, key, may_reorder=may_reorder)}
 
 

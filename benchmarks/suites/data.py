@@ -45,14 +45,14 @@ FILE_CASES = [
     *(
         Case(
             f"parquet-{inputs}",
-            f"Parquet to Parquet, 1,000,000 {what}, a 5 µs function adds a column",
+            f"Parquet to Parquet, 1,000,000 {what}, a {cost} µs function adds a column",
             "parquet_files.convert",
             1_000_000,
             [ours(), contender(POOL), *(contender(name, repeats=1) for name in PARQUET_PEERS)],
             [speed(POOL, 0.75, 0.95), *map(speed, PARQUET_PEERS), cores(12, 32)],
             {"inputs": inputs},
         )
-        for inputs, what in SETS.items()
+        for inputs, what, cost in [("a", "orders", 3.5), ("b", "visits", 3), ("c", "orders", 5)]
     ),
     file_memory(
         "parquet",

@@ -81,7 +81,10 @@ def memory(name: str, what: str) -> Case:
 CASES = [
     *rows("orders"),
     *rows("trips"),
-    *(against_all("values", f"{ROWS:,} {x}", x, 0.93) for x in ("reviews", "addresses")),
+    *(
+        against_all("values", f"{ROWS:,} {name}, a {cost} µs function", name, 0.93)
+        for name, cost in {"reviews": 5, "addresses": 6, "essays": 9}.items()
+    ),
     *(
         against_all("groups", f"{ROWS // 100:,} {name} with 100 rows each", name, 0.85)
         for name in ("customers", "drivers")
