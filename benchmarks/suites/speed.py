@@ -166,7 +166,7 @@ CASES = [
         "maps.small_calls",
         200,
         [ours(), pool_map(), joblib()],
-        [speed("joblib", 5), speed("Pool.map", aim=1)],
+        [speed("joblib", 5), speed("Pool.map", 0.5, 1)],
     ),
     Case(
         "futures",

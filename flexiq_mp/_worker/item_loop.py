@@ -68,6 +68,8 @@ class _PendingResults:
     def _pack(self, common_type: type | None = None) -> None:
         """Pickle the new values together, and leave gaps where items failed."""
         start, stop = self._packed_to, self.next_index
+        if start == stop:
+            return
         faults = [fault for fault in self._new_faults[:] if fault.at < stop]
         del self._new_faults[: len(faults)]
         gaps = [fault.at for fault in reversed(faults)]

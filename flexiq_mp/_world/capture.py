@@ -102,6 +102,8 @@ class World:
 
     def take(self) -> dict[str, Payload]:
         """The definitions for all that is new since the last call."""
+        if not (self.met or self._is_first):
+            return {}
         part, large = Part.empty(), {}
         self._note_packages(self.met)
         if self._is_first:

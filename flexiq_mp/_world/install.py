@@ -58,9 +58,10 @@ class Installer:
             # If this fails, the task fails in the same way, if it needs the module.
             with contextlib.suppress(*PICKLING_ERRORS):
                 import_module(module)
-        if self._has_stale_results(world, registry):
-            self._installed.clear()
-        changed |= self._assign_all(world, registry)
+        if world.variables or world.outlines:
+            if self._has_stale_results(world, registry):
+                self._installed.clear()
+            changed |= self._assign_all(world, registry)
         has_other_environment = self._environment != current_environment()
         if world.sources or changed or has_other_environment:
             self._caches.refresh()
