@@ -122,8 +122,8 @@ def contest(
 ) -> Figures:
     """Times `ours(fq, fn, data, **options)`, or `theirs(map, fn, data)`, on a warm pool.
 
-    `keep` is "store", "run_id", or "rerun" for a second call with that id. With `failing`, one row
-    in a hundred raises, and is skipped.
+    `keep` is "store", "run_id", or "rerun" for a second call with that id. If it is "edited",
+    every tenth row differs from the first call's. With `failing`, one row in a hundred is skipped.
     """
     options: dict[str, Any] = {"workers": WORKERS}
     if keep:
@@ -141,6 +141,9 @@ def contest(
             call = partial(theirs, skipping if failing else run, fn, make())
         if keep == "rerun":
             call()
+        elif keep == "edited":
+            earlier = [row if at % 10 else row | {"party": -1} for at, row in enumerate(make())]
+            ours(import_module("flexiq_mp"), fn, earlier, **options)
         figures, answer = cores_fed(call)
     return {**figures, "answer": digest(summarise(answer))}
 

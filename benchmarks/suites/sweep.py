@@ -8,7 +8,7 @@ from benchmarks.cases import BEST_PEER, Case, Contender, Suite, contender, ours,
 MILLION = 1_000_000
 FORMATS = ("csv", "jsonl", "parquet")
 SIZES = (10, 10_000, MILLION)
-SLOW_SIZES = (10, 10_000, 100_000)  # For what costs tens of microseconds an item.
+SLOW_SIZES = (10, 10_000, 100_000)  # For what costs ten microseconds an item, or more.
 
 Peers = Callable[[int], list[Contender]]
 
@@ -123,13 +123,13 @@ INTERFACES = [
     *sized("Executor.map", ours("fq.Executor", call="map"), executor_map),
     *sized("submit_map", ours("fq.Executor", call="submit_map")),
     *sized("workflow", ours(), workload="maps.workflow"),
-    *sized("csv", ours(), plain("Pool.imap", "Pool"), "tables.csv_to_csv"),
+    *sized("csv", ours(), plain("Pool.imap", "Pool"), "tables.csv_to_csv", SLOW_SIZES),
     *sized("client", ours("fq.Client")),
     *sized("joblib", ours("joblib", backend="flexiq_mp"), plain("joblib"), sizes=SLOW_SIZES),
 ]
 KINDS = [
     *sized("strings", ours(), workload="maps.strings"),
-    *sized("dataclasses", ours(), workload="maps.dataclasses"),
+    *sized("dataclasses", ours(), workload="maps.dataclasses", sizes=SLOW_SIZES),
     *sized("arrays", ours(), pool_and_joblib, "arrays.small", SLOW_SIZES),
     *sized("frames", ours(), pool_and_joblib, "frames.frames", (10, 2000)),
     *sized("generator", ours(), workload="maps.generator"),
@@ -155,6 +155,7 @@ FUNCTIONS = [
     *varied("records", "records"),
     *varied("records-wide", "records", shape="wide"),
     *kept("records", "records"),
+    *sized("records-edited", ours(keep="edited"), workload="variety.records", sizes=(10_000,)),
 ]
 FRAMES = [
     *apply("pandas", "rows"),
