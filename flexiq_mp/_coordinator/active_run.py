@@ -13,7 +13,7 @@ from flexiq_mp._coordinator.session import RunSession
 from flexiq_mp._ipc.messages import FileTracking, JobSpec, TaskSpec
 from flexiq_mp._model.fold_tree import FOLD, subtree_at
 from flexiq_mp._model.payloads import Block, ErrorRecord, NodeResults, Payload
-from flexiq_mp._model.ranges import IndexSet, Span
+from flexiq_mp._model.ranges import IndexSet, Span, count_in
 from flexiq_mp._model.records import ItemChunk, Role, RunRecord
 from flexiq_mp._pool.protocol import Batch, PoolRun
 from flexiq_mp._scheduling import sizing
@@ -32,8 +32,9 @@ _keys = itertools.count(1)
 class ActiveRun:
     """A loaded run. Only the coordinator's thread touches it."""
 
-    def __init__(self, session: RunSession) -> None:
+    def __init__(self, session: RunSession, *, allows_gaps: bool) -> None:
         self.session = session
+        self._allows_gaps = allows_gaps
         self.key = session.claim.run
         self.store = session.claim.store
         self._read = self.store.read_trusted
@@ -110,6 +111,8 @@ class ActiveRun:
             config = self.session.config
             request = Request((self, node), node.plan.options, self.partition_key)
             request.sizer.target, request.folds = config.batch_seconds, _folds_results(node)
+            is_one_by_one = not (node.plan.folds or request.groups or request.demand.is_per_item)
+            request.allows_gaps = self._allows_gaps and is_one_by_one
             if config.allows_trial and node.sealed and 1 < node.total <= sizing.MAX_TRIAL_ITEMS:
                 request.sizer.trial = node.total
             self.requests[node] = request
@@ -137,8 +140,12 @@ class ActiveRun:
                 if items[-1].stop < stop:
                     items += self._read(blocks.blocks, node.key, Role.ITEMS, items[-1].stop, stop)
             stop = min(stop, items[-1].stop)
+        spans = assignment.scattered.within(start, stop) if assignment.scattered else []
+        if assignment.scattered:
+            stop, has_items = spans[-1][1], IndexSet(spans).within
+            items = [block for block in items if has_items(block.start, block.stop)]
         inputs = [] if node.plan.kind.has_children else self._read(self._inputs, node)
-        steal_after = assignment.request.sizer.steal_after(stop - start)
+        steal_after = assignment.request.sizer.steal_after(count_in(spans) or stop - start)
         if assignment.is_trial:
             steal_after = sizing.TRIAL_SECONDS
         return Batch(
@@ -154,6 +161,7 @@ class ActiveRun:
             assignment.reservation.allowance,
             is_alone,
             is_folded and stop - start >= sizing.MIN_FOLDED_ITEMS,
+            spans,
         )
 
     def _fold_batch(self, fold_node: FoldNode, number: int, is_alone: bool) -> Batch:

@@ -96,7 +96,7 @@ class Engine:
 
     def load(self, session: RunSession, age: int | None = None) -> None:
         """Build a run's tracker from its store. `age` is the place that it has had in line."""
-        run = self.runs[session] = ActiveRun(session)
+        run = self.runs[session] = ActiveRun(session, allows_gaps=self._pool.allows_gaps)
         run.age = age
         self._mark_dirty(run)
 
@@ -121,7 +121,8 @@ class Engine:
             case commands.ReportWithdrawn(start, stop):
                 run.report_withdrawn(run.only_node.released.within(start, stop))
             case commands.HasStarted(index):
-                is_sent = any(batch.start <= index < batch.stop for batch in run.batches)
+                sent = (span for batch in run.batches for span in batch.spans())
+                is_sent = any(start <= index < stop for start, stop in sent)
                 return is_sent or index in run.only_node.settled
             case commands.Finish(summary, is_kept):
                 run.tracker.consumer_finished(summary)
@@ -143,6 +144,8 @@ class Engine:
         assignment = self._assignments[batch]
         run: ActiveRun
         run, node = assignment.request.owner
+        if (items := assignment.scattered) is not None:  # A pool may blame a whole range.
+            outcome = outcome._replace(faults=[each for each in outcome.faults if each.at in items])
         completed = count_in(outcome.results)
         ran = completed + len(outcome.faults)
         outcomes.measure(assignment, batch, outcome, ran)
@@ -297,7 +300,7 @@ class Engine:
         busy = self._dispatcher.busy
         if len(busy) < _MIN_SLOTS_TO_PAUSE or any(busy[a.slot][0] is a for a in assignments):
             return 0.0
-        pauses = (each.request.sizer.pause_seconds(each.stop - each.start) for each in assignments)
+        pauses = (each.request.sizer.pause_seconds(count_in(each.spans())) for each in assignments)
         return min(min(pauses, default=0.0), _MAX_PAUSE_SECONDS)
 
     def _note_running(self, run: ActiveRun) -> None:
@@ -307,7 +310,7 @@ class Engine:
             if self._dispatcher.busy[assignment.slot][0] is assignment and not is_on_trial:
                 node = assignment.request.owner[1]
                 if not isinstance(node, FoldNode):
-                    running[node].append((assignment.start, assignment.stop))
+                    running[node] += assignment.spans()
                 elif node.node.plan.source:
                     running[node.node] = [(0, 1)]
         for node in run.busy_nodes.union(running):

@@ -15,10 +15,10 @@ def measure(assignment: Assignment, batch: Batch, outcome: BatchResult, ran: int
     """Tell the batch's sizer what its items took."""
     sizer = assignment.request.sizer
     if not outcome.final:
-        if not assignment.overran and batch.stop - batch.start > 1:
+        if not assignment.overran and batch.size > 1:
             sizer.forget()
         assignment.overran = True
-    elif ran and (ran == batch.stop - batch.start or not assignment.overran):
+    elif ran and (ran == batch.size or not assignment.overran):
         payloads = {id(block.payload): block.payload for block in outcome.results}
         sizer.observe(ran, outcome.seconds, sum(each.size for each in payloads.values()))
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from flexiq_mp._model.memory import Allowance
 from flexiq_mp._model.payloads import Block, ErrorRecord, FailedAttempt, NodeResults, Payload
-from flexiq_mp._model.ranges import Groups
+from flexiq_mp._model.ranges import Groups, Span
 from flexiq_mp._pickling.packed import Packed
 
 # Starts a line on the worker's stderr that holds a log record or a warning, as JSON.
@@ -191,6 +191,7 @@ class RunBatch(NamedTuple):
     groups: Groups | None = None
     is_folded: bool = False  # The worker reports one total in place of the results.
     allowance: Allowance | None = None  # if the task's `memory` function is to be asked
+    spans: Sequence[Span] = ()  # If given, the items between these are passed over.
 
 
 class BatchReport(NamedTuple):

@@ -71,6 +71,19 @@ class IndexSet:
     def first(self) -> Span:
         return self._edges[0], self._edges[1]
 
+    @property
+    def bounds(self) -> Span:
+        return self._edges[0], self._edges[-1]
+
+    def leading(self, most: int) -> Iterator[Span]:
+        """Yield the ranges of the first `most` members."""
+        edges = iter(self._edges)
+        for start, stop in zip(edges, edges, strict=True):
+            if most <= 0:
+                return
+            yield start, min(stop, start + most)
+            most -= stop - start
+
     def add(self, start: int, stop: int) -> None:
         edges = self._edges
         if start < stop and (not edges or start >= edges[-1]):  # the usual case, made quick

@@ -22,6 +22,8 @@ WORLD = "world"  # A run of format 1 has none.
 INPUT, INPUT_FORM, INPUT_FILE = "input:", "input:form", "input:file"
 OUTPUT_FORM = "the form of the output"
 STEP_ARGUMENTS = "its arguments"  # a part of ARGUMENTS
+# Among a run's live functions: the files that its initializers read in this process.
+INITIALIZER_READS = "[initializer reads]"
 PLACES = "places"  # in the settings of a frame's run: the labels of failed items, by index
 
 

@@ -11,15 +11,13 @@ from flexiq_mp._ipc.messages import BatchReport, Limits
 from flexiq_mp._ipc.progress_page import ProgressPage
 from flexiq_mp._model.fold_tree import FOLD
 from flexiq_mp._model.payloads import ErrorRecord
+from flexiq_mp._model.records import INITIALIZER_READS
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._pool.in_flight import InFlightBatch
 from flexiq_mp._pool.protocol import Batch, Listener, PoolRun
 from flexiq_mp._pool.reactor import Reactor
 from flexiq_mp._worker.loops import loop_class
 from flexiq_mp._worker.task import LoadedTask, file_tracker_for
-
-# Among a run's live functions: the files that its initializers read in this process.
-INITIALIZER_READS = "[initializer reads]"
 
 
 class InlineOwner(Protocol):
@@ -41,6 +39,7 @@ class _InlineFlight(InFlightBatch):
 
 class InlinePool:
     round_trip = 0.0
+    allows_gaps = True
 
     def __init__(self) -> None:
         self._flights: dict[Batch, _InlineFlight] = {}

@@ -45,6 +45,7 @@ class LocalPool:
     """
 
     round_trip = 0.0
+    allows_gaps = True
 
     def __init__(self, size: int) -> None:
         self._size = size

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 from flexiq_mp._ipc.messages import JobSpec, Limits, RunBatch, TaskSpec
 from flexiq_mp._model.memory import Allowance
 from flexiq_mp._model.payloads import Block, ErrorRecord, FailedAttempt, NodeResults, Payload
-from flexiq_mp._model.ranges import Groups, Span
+from flexiq_mp._model.ranges import Groups, Span, count_in
 from flexiq_mp._pool.reactor import Reactor
 
 
@@ -40,6 +40,11 @@ class Batch:
     allowance: Allowance | None = None
     is_alone: bool = True  # If not, a kill for lack of memory counts as no attempt.
     is_folded: bool = False
+    spans: Sequence[Span] = ()  # If given, only these run. Faults and returns may cover the gaps.
+
+    @property
+    def size(self) -> int:
+        return count_in(self.spans) if self.spans else self.stop - self.start
 
     def group_of(self, index: int) -> Span:
         """Return the items that the function gets together with this one."""
@@ -59,6 +64,7 @@ class Batch:
             self.groups,
             self.is_folded,
             self.allowance,
+            self.spans,
         )
 
 
@@ -101,6 +107,7 @@ class Pool(Protocol):
     """
 
     round_trip: float  # the seconds that a batch costs apart from its items
+    allows_gaps: bool  # whether a batch may have `spans`
 
     def open(self, reactor: Reactor, listener: Listener, limits: Limits) -> None: ...
 

@@ -24,6 +24,7 @@ from flexiq_mp._model.records import (
     ARGUMENTS,
     CODE,
     INITIALIZER,
+    INITIALIZER_READS,
     KWARGS,
     STEP_ARGUMENTS,
     WORLD,
@@ -36,7 +37,6 @@ from flexiq_mp._model.records import (
 from flexiq_mp._model.states import RunState
 from flexiq_mp._pickling import generators
 from flexiq_mp._pickling.serializer import Serializer
-from flexiq_mp._pool.inline import INITIALIZER_READS
 from flexiq_mp._runs.call_setup import CallSetup, check_signature
 from flexiq_mp._runs.environment import current_environment, current_settings
 from flexiq_mp._worker.call_shapes import bound, with_kwargs

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from flexiq_mp._model import fold_tree
 from flexiq_mp._model.options import DEFAULT_QUEUE, SCAN_QUEUE, TaskOptions, Throttle
-from flexiq_mp._model.ranges import Span
+from flexiq_mp._model.ranges import IndexSet, Span, count_in
 from flexiq_mp._scheduling.backlog import Backlog, Rank
 from flexiq_mp._scheduling.memory import Admission, Reservation
 from flexiq_mp._scheduling.throttle import Parent, Receiver, Request
@@ -25,7 +25,10 @@ _MAX_PASSED_OVER = 64  # the ranges that a turn looks past, for items that fit i
 
 @dataclass(eq=False, slots=True)
 class Assignment:
-    """A batch in a slot. The range shrinks as items are accounted for."""
+    """A batch in a slot. The range shrinks as items are accounted for.
+
+    If the range has gaps, as after a few edits to a long input, `scattered` has its items.
+    """
 
     request: Request
     rank: Rank
@@ -36,6 +39,23 @@ class Assignment:
     reservation: Reservation
     is_trial: bool = False
     overran: bool = False
+    scattered: IndexSet | None = None
+
+    def spans(self) -> list[Span]:
+        return [(self.start, self.stop)] if self.scattered is None else list(self.scattered)
+
+    def remove(self, ran: int, returned: Sequence[Span]) -> Sequence[Span]:
+        """Take out the `returned` ranges, and the first `ran` of the rest. Return the former."""
+        if (items := self.scattered) is None:
+            self.start, self.stop = self.start + ran, self.stop - count_in(returned)
+            return returned
+        spans = [part for span in returned for part in items.within(*span)]
+        for span in returned:
+            items.remove(*span)
+        if ran:
+            items.remove(self.start, max(items.leading(ran))[1])
+        self.start, self.stop = items.bounds if items else (self.stop, self.stop)
+        return spans
 
 
 class Dispatcher:
@@ -163,10 +183,8 @@ class Dispatcher:
         receiver.needs_offer = True
         parent.completed += completed
         parent.assigned -= ran
-        batch.start += ran
-        for span in returned:
+        for span in batch.remove(ran, returned):
             parent.assigned -= span[1] - span[0]
-            batch.stop -= span[1] - span[0]
             if not request.closed:
                 self._put_back(parent, batch.rank, request, span)
 
@@ -289,9 +307,14 @@ class Dispatcher:
             size = min(size, -(-parent.capacity // parent.concurrency))
         elif request.folds:
             size = request.sizer.size_to_fold(size, request.waiting.first[0], waiting, slots)
-        span = self._take(parent, request, request.demand.max_batch(reservation.index, size))
-        batch = Assignment(request, rank, parent, slot, *span, reservation, is_trial)
-        parent.assigned += span[1] - span[0]
+        if request.allows_gaps and not (receiver.has_queues or request.demand.alone):
+            spans = receiver.take_scattered(request, size)
+        else:
+            spans = [self._take(parent, request, request.demand.max_batch(reservation.index, size))]
+        start, stop = spans[0][0], spans[-1][1]
+        batch = Assignment(request, rank, parent, slot, start, stop, reservation, is_trial)
+        batch.scattered = IndexSet(spans) if spans[1:] else None
+        parent.assigned += count_in(spans)
         parent.running += slot not in self.busy
         self.busy.setdefault(slot, []).append(batch)
         return batch

@@ -15,6 +15,9 @@ from flexiq_mp._scheduling.backlog import Backlog, Rank
 from flexiq_mp._scheduling.memory import Demand
 from flexiq_mp._scheduling.sizing import BatchSizer
 
+# Each range that a batch hands back has a cost, and so has each block that lies in a gap.
+_MAX_RANGES, _MAX_GAP = 256, 4_096
+
 
 class Request:
     """The tasks of one node that are ready to run. `owner` is whatever finds the node again."""
@@ -31,6 +34,7 @@ class Request:
         self.divisible = False
         self.closed = False
         self.folds = False  # A worker that gets a whole range of it folds the results.
+        self.allows_gaps = False  # A batch may pass over items that are not in it.
         self._cuts: list[int] = []
         self.groups = Groups(options.batch_size, self._cuts) if options.batch_size else None
         # Each chunk has its own age, or an endless input would starve every later request.
@@ -185,6 +189,17 @@ class Receiver:
         request.waiting.remove(start, stop)
         self._enqueue(request)
         return start, stop
+
+    def take_scattered(self, request: Request, most: int) -> list[Span]:
+        """Take up to `most` items, from as many ranges as one batch may have."""
+        spans: list[Span] = []
+        for span in request.waiting.leading(most):
+            if len(spans) == _MAX_RANGES or (spans and span[0] - spans[-1][1] > _MAX_GAP):
+                break
+            spans.append(span)
+        request.waiting.remove(spans[0][0], spans[-1][1])
+        self._enqueue(request)
+        return spans
 
     def withdraw(self, request: Request, start: int, stop: int) -> list[Span]:
         found = request.waiting.within(start, stop)

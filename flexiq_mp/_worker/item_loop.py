@@ -11,11 +11,13 @@ import time
 from bisect import insort
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from itertools import repeat
 from typing import Any
 
 from flexiq_mp._ipc import progress_page
 from flexiq_mp._ipc.messages import BatchReport, RunBatch
 from flexiq_mp._model.payloads import Block, ErrorRecord, FailedAttempt
+from flexiq_mp._model.ranges import IndexSet
 from flexiq_mp._pickling.block_writer import compact
 from flexiq_mp._pickling.packed import Packed, is_packed
 from flexiq_mp._pickling.serializer import SCALARS
@@ -57,6 +59,10 @@ class _PendingResults:
         self._pack(common_type)
         self._first = self._packed_to
         self.values.clear()
+
+    def continue_at(self, index: int) -> None:
+        """Leave a gap. The values must have been cleared."""
+        self._first = self._packed_to = index
 
     def take(self) -> tuple[int, list[Block], list[FailedAttempt]]:
         """Return the index that has been reached, and the new blocks and failures before it."""
@@ -205,13 +211,26 @@ class ItemLoop:
 
     def _run_blocks(self) -> None:
         batch, results = self._batch, self._results
-        for block in batch.blocks or [None]:
-            common_type = self._run_items(*self._read(block, results.next_index, batch.stop))
+        for block, stop in self._stretches():
+            common_type = self._run_items(*self._read(block, results.next_index, stop))
             self._page.words[progress_page.PHASE] = progress_page.REPORTING
             with self._results_lock:
                 results.pack_and_clear(common_type)  # while they are still in the CPU's cache
             if self.retiring or self._needs or self._page.is_revoked(batch.seq):
                 break
+
+    def _stretches(self) -> Iterator[tuple[Block | None, int]]:
+        """Yield each block with the index up to which it runs, and pass over the batch's gaps."""
+        batch = self._batch
+        if not batch.spans:
+            yield from zip(batch.blocks or [None], repeat(batch.stop))
+            return
+        within = IndexSet(batch.spans).within
+        for block in filter(None, batch.blocks):
+            for start, stop in within(block.start, block.stop):
+                with self._results_lock:
+                    self._results.continue_at(start)
+                yield block, stop
 
     def _seq_of(self, index: int) -> int:
         return self._batch.seq + index - self._batch.start

@@ -17,6 +17,7 @@ from flexiq_mp._model.payloads import (
     flattened_payload,
     value_offsets,
 )
+from flexiq_mp._model.ranges import IndexSet
 from flexiq_mp._model.records import RunSpec
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._pool.protocol import BatchResult
@@ -109,9 +110,14 @@ class Held:
     def __init__(self, batch):
         self.batch, self.start, self.stop = batch, batch.start, batch.stop
 
+    def indices(self):
+        given = IndexSet(self.batch.spans or [(self.start, self.stop)])
+        return [at for span in given.within(self.start, self.stop) for at in range(*span)]
+
 
 class HandPool:
     round_trip = 0.0
+    allows_gaps = True
 
     def __init__(self, size):
         self.held = {slot: [] for slot in range(size)}
@@ -174,14 +180,14 @@ class Simulation:
         """The head batch's next items end as "ok", "error" or "crash"."""
         held = self.pool.held[slot][0]
         results, faults = [], []
-        for verdict in verdicts[: held.stop - held.start]:
+        for at, verdict in zip(held.indices(), verdicts, strict=False):
             if verdict == "ok":
-                results.append(block_of(held.start, [result_of(held.batch, held.start)]))
+                results.append(block_of(at, [result_of(held.batch, at)]))
             else:
                 faults.append(
-                    FailedAttempt(held.start, ErrorRecord("ValueError", "no"), verdict == "crash")
+                    FailedAttempt(at, ErrorRecord("ValueError", "no"), verdict == "crash")
                 )
-            held.start += 1
+            held.start = at + 1
         if results and held.batch.task.flatten:  # They share a payload, with gaps for failures.
             found, first = values_of(results), results[0].start
             whole = flattened_block(first, [found.get(at, []) for at in range(first, held.start)])

@@ -61,7 +61,7 @@ class Machine(RuleBasedStateMachine):
         for slot, assignments in self.sim.dispatcher.busy.items():
             (parent,) = {assignment.parent for assignment in assignments}
             running[parent] += 1
-            held[parent] += sum(each.stop - each.start for each in self.sim.pool.held[slot])
+            held[parent] += sum(len(each.indices()) for each in self.sim.pool.held[slot])
         assert sum(running.values()) == len(self.sim.pool.busy)
         for receiver in self.sim.dispatcher.receivers.values():
             limits = receiver.throttle

@@ -78,6 +78,7 @@ class DaskPool:
         if not isinstance(client, Client):
             raise OptionError(f"DaskPool takes a distributed.Client, not {type(client).__name__}")
         self.round_trip = 0.0
+        self.allows_gaps = False  # `RemoteWorker` accounts for whole ranges.
         self._client = client
         self._placement = Placement(resources, priority, workers, allow_other_workers)
         self._is_restricted = bool(self._placement.resources or self._placement.only_on)
