@@ -24,7 +24,7 @@ def print_ranking(outcomes: list[Outcome]) -> None:
     for outcome, finding in worst_first(outcomes):
         us = timing(outcome, outcome.case.contenders[0])
         ratio = number(finding.value)
-        print(f"  {ratio:>8}x  {outcome.case.key:<26}{us:<14} against {best_peer(outcome)}")
+        print(f"  {ratio:>8}x  {outcome.case.key:<32}{us:<18} against {best_peer(outcome)}")
 
 
 def print_summary(suite: str, outcomes: list[Outcome], seconds: float) -> None:
