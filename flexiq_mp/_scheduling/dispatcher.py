@@ -54,7 +54,8 @@ class Assignment:
             items.remove(*span)
         if ran:
             items.remove(self.start, max(items.leading(ran))[1])
-        self.start, self.stop = items.bounds if items else (self.stop, self.stop)
+        end = self.stop if ran else self.start  # `start` moves only if an item ran.
+        self.start, self.stop = items.bounds if items else (end, end)
         return spans
 
 

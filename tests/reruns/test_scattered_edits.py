@@ -9,7 +9,9 @@ import pytest
 from support import note, notes, segfault, wait_for_file
 
 import flexiq_mp as fq
+from flexiq_mp._model.ranges import IndexSet
 from flexiq_mp._pool import local
+from flexiq_mp._scheduling.dispatcher import Assignment
 
 STORED = {"store": "jobs.db", "run_id": "job"}
 SIZE = 3_000
@@ -118,3 +120,11 @@ def test_edited_rows_of_a_file():
         fq.map_csv(shout, "in.csv", "out.csv", **STORED)
         with open("out.csv", encoding="utf-8-sig") as file:
             assert [row["text"] for row in csv.DictReader(file)] == list(map(str.upper, items))
+
+
+@pytest.mark.parametrize("ran", [0, 1])
+def test_a_batch_that_comes_back_has_advanced_only_if_an_item_ran(ran):
+    # Otherwise its peak of zero would lower the estimate of the items' memory.
+    batch = Assignment(None, None, None, 0, 3, 11, None, scattered=IndexSet([(3, 4), (10, 11)]))
+    batch.remove(ran, [(3 + ran, 11)])
+    assert batch.start == batch.stop and (batch.start > 3) == bool(ran)
