@@ -128,3 +128,17 @@ def test_a_batch_that_comes_back_has_advanced_only_if_an_item_ran(ran):
     batch = Assignment(None, None, None, 0, 3, 11, None, scattered=IndexSet([(3, 4), (10, 11)]))
     batch.remove(ran, [(3 + ran, 11)])
     assert batch.start == batch.stop and (batch.start > 3) == bool(ran)
+
+
+def test_edited_rows_of_a_frame_and_of_parquet():
+    import pandas as pd
+
+    for items in [f"old {at}" for at in range(SIZE)], edited():
+        frame = pd.DataFrame({"n": 1, "text": items})
+        wanted = frame.assign(text=frame["text"].str.upper())
+        pd.testing.assert_frame_equal(fq.apply(shout, frame, **STORED), wanted)
+        frame.to_parquet("in.parquet")
+        fq.map_rows(shout, "in.parquet", "out.parquet", store="jobs.db", run_id="file")
+    fq.map_rows(shout, "in.parquet", "fresh.parquet")
+    pd.testing.assert_frame_equal(pd.read_parquet("out.parquet"), wanted)
+    assert Path("out.parquet").read_bytes() == Path("fresh.parquet").read_bytes()
