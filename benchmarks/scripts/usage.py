@@ -28,14 +28,16 @@ def temporary_files() -> dict[int, int]:
     """Bytes by inode: what is in the temporary folder, and what is unlinked but open or mapped."""
     sizes: dict[int, int] = {}
     paths = list(Path(tempfile.gettempdir()).rglob("*"))
+    named = len(paths)
     for process in family():
         with suppress(FileNotFoundError, ProcessLookupError):
             sizes.update(unlinked_mappings(process.pid))
             paths.extend(unlinked_descriptors(process.pid))
-    for path in paths:
+    for at, path in enumerate(paths):
         with suppress(FileNotFoundError):
             status = path.stat()
-            if stat.S_ISREG(status.st_mode):
+            # A descriptor may have been closed since, and its number given to the input file.
+            if stat.S_ISREG(status.st_mode) and (at < named or not status.st_nlink):
                 sizes[status.st_ino] = status.st_blocks * 512
     return sizes
 

@@ -97,7 +97,9 @@ def make(fn, output, keys, meta, records_are_suspect):
         if has_wrong_width := len(cells) != width:
             fit_cells(cells, width)
         {cells}, = cells
-        result = fn(Row({{{row}}}))
+        row = Row(empty_row)  # Filling a copy is faster than growing a dict.
+        {filling}
+        result = fn(row)
         if has_wrong_width or not isinstance(result, dict) or [*result] != keys:
             return output(result)
         {values}, = result.values()
@@ -120,7 +122,8 @@ _FORMATTED = """
 if type(v{0}) in NUMBERS:
     v{0} = repr(v{0})
 elif type(v{0}) is not str or not v{0}.isalnum():
-    v{0}, is_suspect = join_cells((v{0},), mark), True
+    v{0} = join_cells((v{0},), mark)
+    is_suspect = is_suspect or may_hold_formula(v{0})
 """
 _CHANGED = "if v{0} is not c{0}:" + indent(_FORMATTED + "texts[{0}] = v{0}\n", " " * 4)
 
@@ -133,7 +136,7 @@ def _call_maker(
     old, new = range(len(names)), range(len(names), result_width)
     source = _CALL.format(
         cells=", ".join(f"c{at}" for at in old),
-        row=", ".join(f"{name!r}: c{at}" for at, name in enumerate(names)),
+        filling="; ".join(f"row[{name!r}] = c{at}" for at, name in enumerate(names)),
         values=", ".join(f"v{at}" for at in range(result_width)),
         is_unchanged=" and ".join(f"v{at} is c{at}" for at in old),
         changed=indent("".join(map(_CHANGED.format, old)), " " * 12),
@@ -143,6 +146,6 @@ def _call_maker(
     used = Row, fit_cells, has_formula, join_cells, may_hold_formula
     scope: dict[str, Any] = {each.__name__: each for each in used}
     scope |= {"CELL_END": CELL_END, "NUMBERS": _NUMBERS, "__name__": __name__}
-    scope |= {"mark": mark, "width": len(names)}
+    scope |= {"mark": mark, "width": len(names), "empty_row": dict.fromkeys(names, "")}
     exec(compile(source, __file__, "exec"), scope)  # Tracebacks leave out frames of our files.
     return scope["make"]  # type: ignore[no-any-return]

@@ -27,7 +27,7 @@ class CsvPacker:
         self._is_fenced = is_fenced
 
     def pack(self, text: str, line: int, *, is_last: bool = False) -> Segment:
-        if segment := self._pack_tidy(text):
+        if segment := self._pack_tidy(text, is_last=is_last):
             return segment
         records, rest = self.cutter.cut(text, line, is_last=is_last)
         lines = count_line_ends(text) - count_line_ends(rest)
@@ -75,7 +75,8 @@ class CsvPacker:
         """Skip lines while the next quote ends a cell, as that was opened on an earlier line."""
         ends, start = self.cutter.delimiter.encode() + b"\r\n", 0
         for _ in range(_MAX_GUESSES):
-            quotes = _find_odd_quotes(data, start)
+            first = data.find(b'"', start)  # much quicker than the search, where there is none
+            quotes = _find_odd_quotes(data, first) if first >= 0 else None
             if not quotes or data[quotes.end() : quotes.end() + 1] not in ends:
                 break
             if not (following := data.find(b"\n", quotes.end()) + 1):
@@ -99,7 +100,7 @@ class CsvPacker:
             ours.stray_line = theirs.stray_line + line - 1
         return True
 
-    def _pack_tidy(self, text: str) -> Segment | None:
+    def _pack_tidy(self, text: str, *, is_last: bool) -> Segment | None:
         """Pack a text in which every quote belongs to a quoted cell, or else return None.
 
         That is most text, and a few passes over it all are much quicker than one step a record.
@@ -112,15 +113,15 @@ class CsvPacker:
         if parts[1:] and (cutter.uses_quotes is None or cutter.is_quoting_off):
             return None
         outside = '"'.join(parts[::2])  # in which one quote stands for each quoted stretch
+        if is_open := len(parts) % 2 == 0:
+            outside += '"'
         if "\r" in outside:
             outside = outside.replace("\r\n", "\n")
         other = rf'[^{mark}\n"]'
-        if (
-            len(parts) % 2 == 0
-            or "\r" in outside
-            or re.search(rf'"(?:{other}|(?<={other}"))', outside)
-        ):
+        if "\r" in outside or re.search(rf'"(?:{other}|(?<={other}"))', outside):
             return None
+        if is_open:
+            return None if is_last else self._pack_before_open_cell(text, parts)
         parts[::2] = outside.replace("\n", "\0").split('"')
         joined = '"'.join(parts)
         outsides = outside.split("\n")[:-1]
@@ -132,3 +133,12 @@ class CsvPacker:
         padded = sum(count < enough for count in marks) if min(marks) < enough else 0
         rows = CsvRows(self.layout, (encoded(joined[:-1]), "\0", len(marks)))
         return Segment(rows, 0, lines, rest, padded=padded)
+
+    def _pack_before_open_cell(self, text: str, parts: list[str]) -> Segment | None:
+        """Pack a tidy text that ends in a quoted cell. `parts` are those between its quotes."""
+        at = next((at for at in range(len(parts) - 2, -1, -2) if "\n" in parts[at]), None)
+        if at is None:
+            return Segment(rest=text)
+        end = sum(map(len, parts[:at])) + at + parts[at].rfind("\n") + 1
+        segment = self._pack_tidy(text[:end], is_last=False)
+        return segment and segment._replace(rest=text[end:])

@@ -8,7 +8,6 @@ from typing import IO, NamedTuple, Protocol, Self
 from flexiq_mp._formats.files.contracts import PackedRows, check_unchanged
 from flexiq_mp._formats.files.text_rows import Segment
 
-_GUESSING_BYTES = 16 << 10
 _MAX_CONTINUATION_BYTES = 3
 
 
@@ -97,9 +96,7 @@ class RangeScan(NamedTuple):
         file.seek(near)
         if file.readline(self.length // 2).endswith(b"\n"):
             start = file.tell()
-            return start + self.packer.guess_start(
-                file.read(min(_GUESSING_BYTES, self.length // 2))
-            )
+            return start + self.packer.guess_start(file.read(self.length // 2))
         file.seek(near)
         data = file.read(_MAX_CONTINUATION_BYTES)
         return near + len(data) - len(data.lstrip(bytes(range(0x80, 0xC0))))
