@@ -130,10 +130,17 @@ class Blob:
         return cls(file, offset, size)
 
     def open(self) -> int:
-        """Return a new descriptor, for the caller to close. Read it by offset, not by position."""
-        if isinstance(self._source, str):
+        """Return a new descriptor, for the caller to close. Read it by offset, not by position.
+
+        A file that has been deleted opens as an empty one. So its reader fails, and not the
+        coordinator that passes it on.
+        """
+        if not isinstance(self._source, str):
+            return os.dup(self._source.fd)
+        try:
             return os.open(self._source, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-        return os.dup(self._source.fd)
+        except FileNotFoundError:
+            return _platform.nameless_file()
 
     def map(self) -> memoryview:
         """Return a private, writable view, which needs neither this blob nor a descriptor."""
@@ -170,7 +177,7 @@ class Blob:
         file = _File(self.open()) if isinstance(self._source, str) else self._source
         # Touching a mapping beyond the end of its file would be a SIGBUS.
         if self.size and os.fstat(file.fd).st_size < self.offset + self.size:
-            raise OSError(f"the file of a blob of {self.size} bytes was cut short")
+            raise OSError(f"the file of a blob of {self.size} bytes was deleted or cut short")
         return file
 
     def _read_chunks(self) -> Iterator[bytes]:

@@ -217,6 +217,23 @@ def grown(data):
     return filled(len(data) + 10)
 
 
+def lose_all_and_die(index, data):
+    if not os.path.exists("ready"):
+        lose_all()
+        os._exit(1)
+    return data[index]
+
+
+def test_a_file_that_is_deleted_during_a_run_fails_only_that_run():
+    """The next worker needs the function, whose file the coordinator has already looked up."""
+    with fq.Executor("job.db", workers=1) as executor:
+        options = {"kwargs": {"data": b"x" * LARGE}, "run_id": "job", "executor": executor}
+        with pytest.raises(fq.WorkerStartError, match="was deleted"):
+            fq.map(lose_all_and_die, range(3), on_error="collect", **options)
+        Path("ready").touch()
+        assert fq.map(lose_all_and_die, range(3), **options) == list(b"xxx")
+
+
 def total(results):
     os.stat("ready")
     note("ran", 2)
