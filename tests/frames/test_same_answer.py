@@ -113,6 +113,7 @@ def grouped_at_random(seed):
     return frame.groupby(rng.choice(["key", "n", ["key", "n"]]), **flags)
 
 
+@pytest.mark.filterwarnings("error:overflow")
 def test_pandas_groups():
     def check(seed):
         grouped, seen = grouped_at_random(seed), []

@@ -214,10 +214,10 @@ class PandasLibrary(Library):
     def _unrounded(self, joined: Any, parts: list[Any]) -> Any:
         """Redo the columns in which `concat` has turned large integers into floats."""
         names = [None] if joined.ndim == 1 else self.names(joined)
-        exact = {}
+        exact, limit = {}, np.float64(MAX_EXACT_INTEGER)  # An `int` would be cast to a float16.
         for at, (name, column) in enumerate(zip(names, self.columns(joined), strict=True)):
             is_float = pd.api.types.is_float_dtype(column.dtype) and names.count(name) == 1
-            if is_float and (abs(column) >= MAX_EXACT_INTEGER).any():
+            if is_float and (abs(column) >= limit).any():
                 series = parts if joined.ndim == 1 else [each.get(name) for each in parts]
                 if any(each is not None and each.dtype.kind in "iu" for each in series):
                     arrays = [None if each is None else _array(each) for each in series]
