@@ -24,6 +24,8 @@ settings.load_profile("quick")
 
 # Started in a shell's background, we ignore Ctrl-C, and so would the programs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # under nohup
+    signal.signal(signal.SIGHUP, lambda *_: None)  # Unlike ignoring, a handler is not inherited.
 
 # Each of xdist's workers sets its own mark, and so sees only the processes of its own tests.
 MARK = "FLEXIQ_MP_TEST_SESSION"

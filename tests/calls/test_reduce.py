@@ -449,7 +449,8 @@ def test_a_rejected_value_can_be_replaced_wherever_it_is(bad):
 
 def test_a_retry_says_if_a_rejected_values_item_has_been_dropped(monkeypatch):
     monkeypatch.setattr("flexiq_mp._runs.read_ahead._MAX_HELD_BYTES", 0)
-    items = (bytes(1 << 20) for _ in range(4))
+    # More than are read ahead, so the first ones are dropped before the fold can start.
+    items = (bytes(1 << 20) for _ in range(40))
     with pytest.raises(TypeError):
         fq.reduce(lambda _: None, items, operator.add, initial=0, workers=0)
     with pytest.raises(fq.NotRunError, match="combine rejected its value"):
