@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from faults import kit
-from support import note
+from support import note, posix_only
 
 import flexiq_mp as fq
 from flexiq_mp._model.payloads import Payload
@@ -224,6 +224,7 @@ def lose_all_and_die(index, data):
     return data[index]
 
 
+@posix_only("Windows cannot remove a mapped file")
 def test_a_file_that_is_deleted_during_a_run_fails_only_that_run():
     """The next worker needs the function, whose file the coordinator has already looked up."""
     with fq.Executor("job.db", workers=1) as executor:
