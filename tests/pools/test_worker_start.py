@@ -1,14 +1,13 @@
 """What a task finds in a worker that has just started."""
 
 import subprocess
-import sys
 import threading
 
 import pytest
 from support import IS_WINDOWS, note, notes, run_script, wait_for_file, wait_until
 
 import flexiq_mp as fq
-from flexiq_mp._platform import spawn
+from flexiq_mp._platform import USES_LINUX_CALLS, spawn
 from flexiq_mp._pool import local, reactor, supervisor
 
 SLOW_IMPORTS = "asyncio cloudpickle email hashlib logging numpy pathlib psutil socket sqlite3"
@@ -16,19 +15,21 @@ ONLY_FOR_CALLERS = "dataclasses inspect json random subprocess flexiq_mp._api fl
 NOT_FOR_PLAIN_CALLS = (
     "_api.run _fingerprint.values _model.status _model.workflow _store.format _worker.task"
 )
-NEEDED_BY_SYSTEM = set() if sys.platform == "linux" else {"psutil", "socket", "random"}
+# Without `/proc`, psutil reads the memory of a worker whose batch has run for a while.
+NEEDED_BY_SYSTEM = set() if USES_LINUX_CALLS else {"psutil", "socket", "random"}
 
 
 def test_a_plain_call_and_its_worker_import_nothing_slow():
     out, _ = run_script("""
-        import sys, traceback
+        import sys, time, traceback
         at_start = set(sys.modules)  # What these and a `.pth` file import is not our choice.
         import flexiq_mp as fq
 
-        def imported(_):
+        def imported(seconds):
+            time.sleep(seconds)  # A longer item has its memory read, which must be covered too.
             return sys.modules.keys() - at_start
 
-        print(*fq.map(imported, [0], workers=1)[0])
+        print(*fq.map(imported, [0.3], workers=1)[0])
         print(*imported(0))
     """)
     worker, caller = (set(line.split()) - NEEDED_BY_SYSTEM for line in out.splitlines())
