@@ -91,6 +91,7 @@ class Streams:
     is_for_futures = False  # Each call draws seeds of its own, and brings them along.
     announce: Callable[[], object] | None = None
     count = 0  # how often a generator was pickled with a seed
+    loads = 0  # how often a captured one was unpickled
     has_met_any = False
     submitted: object = None  # the function of a future, while it is pickled
     is_salted = False  # The seeds in `initialized` are this run's own.
@@ -334,6 +335,7 @@ class Streams:
         """Return the object that stands here for a generator that was pickled with a seed."""
         if name != "captured generator":
             return generator
+        self.loads += 1
         if seed not in self._loaded and (self._is_worker or self.is_inline):
             self._loaded.add(seed, [generator, "unfinished"])
         return self._loaded[seed][0] if seed in self._loaded else generator

@@ -114,7 +114,9 @@ class WorkerEnvironment:
                 self._when_imported(trigger)
         if world.variables or world.unsent or self._installer:
             with self.loading():
-                self._differing = self._variables.install(world, serializer.registry)
+                self._differing = self._variables.install(
+                    world, serializer.registry, self._context.environment
+                )
 
     def warn_of_differences(self) -> None:
         """Name the variables that are not the caller's, now that any initializer has run."""
@@ -122,6 +124,10 @@ class WorkerEnvironment:
             path = getattr(sys.modules.get(place[0]), "__file__", None) or place[0]
             message = _DIFFERS.format(places.name_of(place))
             warnings.warn_explicit(message, RuntimeWarning, path, 0)
+
+    def has_stale_memos(self) -> bool:
+        """Whether earlier tasks have kept something that the caller's changes have outdated."""
+        return self._installer is not None and self._installer.memos.are_stale
 
     def has_filled_variables(self, serializer: Serializer) -> bool:
         """Whether earlier tasks have left values in variables that the current run reaches."""

@@ -198,6 +198,8 @@ class MessageHandler:
             )
             sys.modules["__main__"] = sys.modules["__mp_main__"] = run.serializer.module
             self._environment.install(run.serializer)
+            if self._environment.has_stale_memos():
+                return None
             self._environment.warn_of_differences()
             self._current_run = run
         return run.serializer

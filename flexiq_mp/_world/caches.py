@@ -59,19 +59,25 @@ def _holds_singleton(cached: Any) -> bool:
     return is_filled and code is not None and not code.co_argcount
 
 
-def cached_functions() -> Iterator[Any]:
+def user_members() -> Iterator[tuple[str, Any]]:
+    """Yield the members of the user's modules and classes, with methods as plain functions."""
     for module in user_modules():
-        values = list(attributes(module).values())
-        for cls in [each for each in values if issubclass(type(each), type)]:
+        members = list(attributes(module).items())
+        for cls in [each for _, each in members if issubclass(type(each), type)]:
             if is_user_module(cls.__module__):
-                values += vars(cls).values()
-        for value in values:
+                members += vars(cls).items()
+        for name, value in members:
             if type(value) in (staticmethod, classmethod, property):
                 value = value.fget if type(value) is property else value.__func__
-            members = attributes(value)
-            is_cached = "cache_clear" in members or hasattr(type(value), "cache_clear")
-            if is_cached and "__wrapped__" in members and is_user_module(value.__module__):
-                yield value
+            yield name, value
+
+
+def cached_functions() -> Iterator[Any]:
+    for _, value in user_members():
+        members = attributes(value)
+        is_cached = "cache_clear" in members or hasattr(type(value), "cache_clear")
+        if is_cached and "__wrapped__" in members and is_user_module(value.__module__):
+            yield value
 
 
 def _variables_read(cached: Any) -> set[Place] | None:

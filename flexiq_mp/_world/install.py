@@ -18,6 +18,7 @@ from flexiq_mp._pickling.reading import PICKLING_ERRORS, read
 from flexiq_mp._pickling.registry import DefinitionRegistry
 from flexiq_mp._world import places, unsent
 from flexiq_mp._world.caches import FunctionCaches
+from flexiq_mp._world.memos import Inputs, Memos
 from flexiq_mp._world.parts import Outline, Part, Place, Variables
 from flexiq_mp._world.places import MISSING
 from flexiq_mp._world.secrets import current_secrets, mask_of
@@ -39,12 +40,20 @@ class Installer:
         self._unpatched: dict[Place, Any] = {}
         self._pinned: set[Place] = set()  # what the initializer assigned or changed
         self._unloadable: set[Place] = set()  # whose last value could not be unpickled
+        self._versions: dict[Place, object] = {}  # a new object with each assignment
+        self._seeded: set[Place] = set()  # They hold a generator, and so differ in each run.
+        self.memos = Memos()
         self._environment = current_environment()
         self._caches = FunctionCaches()
         places.call_listeners.append(lambda place: self._caches.clear_readers_of([place]))
 
-    def install(self, world: Part, registry: DefinitionRegistry) -> list[Place]:
-        """Assign the world's variables. Gives the places that are known to differ even so."""
+    def install(
+        self, world: Part, registry: DefinitionRegistry, environment: object
+    ) -> list[Place]:
+        """Assign the world's variables. Gives the places that are known to differ even so.
+
+        `environment` is the caller's, without what this worker's imports have added.
+        """
         changed = set(places.assigned_by_calls)
         while places.assigned_by_calls:
             self._note(places.assigned_by_calls.pop(), MISSING)
@@ -69,6 +78,8 @@ class Installer:
         if has_other_environment:
             self._environment = current_environment()
             self._caches.clear_all()
+        self._versions |= {place: object() for place in changed}
+        self.memos.check(self._inputs(wanted, environment))
         differing = [each.place for each in world.unsent if unsent.differs(each)]
         differing += self._unloadable.intersection(wanted)
         # Of a container and its parts, only the container.
@@ -87,6 +98,16 @@ class Installer:
             and _is_empty_in_caller(each, registry)
             for each in world.variables
         )
+
+    def _inputs(self, wanted: dict[Place, Variables], environment: object) -> Inputs:
+        """What stands for the present values. Each run assigns some anew, changed or not."""
+        versions: dict[Place, object] = {}
+        for place, each in wanted.items():
+            if each.is_per_run or place in self._unpatched:
+                versions[place] = None if place in self._seeded else each.data
+            else:
+                versions[place] = self._versions.get(place)
+        return Inputs(versions, frozenset(self._unpatched), environment)
 
     def _has_stale_results(self, world: Part, registry: DefinitionRegistry) -> bool:
         """Whether the caller changed a variable, and may have reset what was computed from it.
@@ -137,6 +158,8 @@ class Installer:
                     self._note(place, MISSING if step.is_per_run else _mark(step))
                 elif not step.is_per_run:
                     self._note(place, _mark(step))
+                if place:
+                    self.memos.watch(place)
         if loaded:
             registry.keep += loaded.values()  # Subclasses last only while something holds them.
             module_objects.note_states()
@@ -158,6 +181,7 @@ class Installer:
             if place[0] in known and bindings.get(place, MISSING) is not value
         }
         self._pinned |= {p for p in sent if state_of(places.get(p)) != states[p]}
+        self.memos.keep_filled()
 
     def _last_mark(self, place: Place) -> object:
         return self._installed.get(place[:2], {}).get(place, MISSING)
@@ -182,13 +206,18 @@ class Installer:
     def _load(self, variables: Variables, payload: Payload, registry: DefinitionRegistry) -> Any:
         """The values, or None if the worker's own will do, or must."""
         self._unloadable.difference_update(variables.places)
+        self._seeded.difference_update(variables.places)
         if not variables.is_per_run:
             own = [places.get(place) for place in variables.places]
             pickler = None if any(each is MISSING for each in own) else try_pickle(registry, own)
             if pickler and pickler.digest in (variables.data, payload.data):
                 return None
         with contextlib.suppress(*PICKLING_ERRORS):
-            return list(read(registry, payload)[0].values())
+            generators = registry.streams.loads
+            values = list(read(registry, payload)[0].values())
+            if registry.streams.loads > generators:
+                self._seeded.update(variables.places)
+            return values
         self._unloadable.update(place for place in variables.places if place)
         return None
 

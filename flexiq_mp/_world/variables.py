@@ -167,7 +167,7 @@ class VariableWriter:
         if pickler is None or self._secrets_of(pickler):
             # The attributes of an object that is known by its identity have a place of their own.
             is_known = id(value) in self._registry.homes.get(type(value), ())
-            parts = _parts_of(value) if depth and not is_known else None
+            parts = parts_of(value) if depth and not is_known else None
             if parts is not None:
                 self._add_parts(place, value, parts, depth - 1)
                 self._outlined.add(place)
@@ -286,7 +286,7 @@ def _shares_nothing(value: Any) -> bool:
     return callable(value) and hasattr(value, "__qualname__") and is_importable(value)
 
 
-def _parts_of(value: Any) -> Mapping[Any, Any] | None:
+def parts_of(value: Any) -> Mapping[Any, Any] | None:
     """The entries or attributes of a container. A library's object is never taken apart."""
     kind = type(value)
     parts: Mapping[Any, Any]

@@ -41,6 +41,8 @@ class WorldWatch:
         """Also watch what the world has gained."""
         world = self._world
         self.volatile = [place for place in world.variables if _is_volatile(place)]
+        if self.volatile and _may_outdate_memos(world, self.volatile):
+            self.volatile = []
         steady = {p: v for p, v in world.bindings().items() if p and p not in self.volatile}
         owners = {place: places.get(place[:-1]) for place in steady}
         named = [p for p, owner in owners.items() if isinstance(owner, type | ModuleType)]
@@ -95,6 +97,14 @@ class WorldWatch:
     def assignments(self) -> list[ReconstructorCall]:
         """What unpickles as assigning the volatile variables their present values."""
         return [ReconstructorCall("variable", place, places.get(place)) for place in self.volatile]
+
+
+def _may_outdate_memos(world: World, changing: list[Place]) -> bool:
+    """Whether a change must start a run, since only then does a worker check its memos."""
+    from flexiq_mp._world import memos
+
+    empty = (p for each in world.variables.items() if each[0] for p in memos.empty_places(*each))
+    return memos.may_depend(empty, set(changing), set())
 
 
 def _recent_changes(place: Place) -> int:

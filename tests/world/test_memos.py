@@ -1,0 +1,227 @@
+"""What tasks have kept in a module's variables, once the caller changes what it came from."""
+
+import pytest
+
+FILLERS = {
+    "global": """
+        def task(_):
+            global MODEL
+            if MODEL is None:
+                MODEL = load()
+            return MODEL
+    """,
+    "or": """
+        def task(_):
+            global MODEL
+            MODEL = MODEL or load()
+            return MODEL
+    """,
+    "early return": """
+        def task(_):
+            global MODEL
+            if MODEL is not None:
+                return MODEL
+            MODEL = []
+            MODEL.append(PATH)
+            return MODEL
+    """,
+    "loader": """
+        def fill():
+            global MODEL
+            MODEL = [] if __debug__ and IS_LOADED is not None else [0]
+            MODEL.append(PATH)
+        def task(_):
+            MODEL is None and fill()
+            return MODEL
+    """,
+    "argument": """
+        def get(path):
+            global MODEL
+            if MODEL is None:
+                MODEL = path
+            return MODEL
+        def task(_): return get(PATH)
+    """,
+    "flag": """
+        def task(_):
+            global IS_LOADED, MODEL
+            if not IS_LOADED:
+                IS_LOADED, MODEL = True, load()
+            return MODEL
+    """,
+    "class": """
+        def task(_):
+            Holder.shared = Holder.shared or load()
+            return Holder.shared
+    """,
+    "object": """
+        def task(_):
+            HOLDER.own = HOLDER.own or load()
+            return HOLDER.own
+    """,
+    "entry": """
+        def task(_):
+            STATE["model"] = STATE["model"] or load()
+            return STATE["model"]
+    """,
+    "entry beside a lock": """
+        def task(_):
+            with LOCKED["lock"]:
+                LOCKED["model"] = LOCKED["model"] or load()
+            return LOCKED["model"]
+    """,
+    "list": """
+        def task(_):
+            ROWS or ROWS.append(load())
+            return ROWS[0]
+    """,
+    "late import": """
+        def task(_):
+            global MODEL
+            if MODEL is None:
+                import late
+                MODEL = late.wrap(PATH)
+            return MODEL
+    """,
+}
+LIB = """
+        import os, threading
+        PATH, MODEL, IS_LOADED, ROWS = "", None, False, []
+        STATE, LOCKED = {"model": None}, {"model": None, "lock": threading.Lock()}
+        class Holder:
+            shared = None
+            def __init__(self): self.own = None
+        HOLDER = Holder()
+        def load(): return PATH + os.getenv("FLAVOR", "")
+        def path(_): return PATH
+        def reset():
+            vars(HOLDER)["own"] = Holder.shared = STATE["model"] = LOCKED["model"] = None
+            globals().update(MODEL=None, IS_LOADED=False)
+            ROWS.clear()
+"""
+LATE = "def wrap(path): return [path]"
+
+
+@pytest.mark.parametrize("filler", FILLERS)
+def test_a_memo_follows_what_it_was_computed_from(project, filler):
+    project(
+        """
+        import lib
+        def check(call):
+            lib.reset()
+            got = call()
+            assert got == lib.task(0), (lib.PATH, got)
+            lib.reset()
+        for lib.PATH in "ab":
+            check(lambda: fq.map(lib.task, [0], workers=1)[0])
+        lib.PATH = "c"
+        same(lib.path)  # The change comes with a call that does not reach the memo.
+        check(lambda: fq.map(lib.task, [0], workers=1)[0])
+        os.environ["FLAVOR"] = "sweet"
+        check(lambda: fq.map(lib.task, [0], workers=1)[0])
+        with fq.Executor(workers=1) as executor:
+            for lib.PATH in map(str, range(12)):  # Soon each future brings the value.
+                check(lambda: executor.submit(lib.task, 0).result())
+        """,
+        lib=LIB + FILLERS[filler],
+        late=LATE,
+    )
+
+
+def test_a_memo_stays_while_nothing_that_it_needs_changes(project):
+    project(
+        """
+        import lib
+        from support import notes
+        for lib.RATE in (1, 2, 3):
+            assert fq.map(lib.predict, [1], workers=1) == [lib.RATE]
+        lib.HOOK = lambda x: x
+        for _ in range(3):
+            fq.map(lib.draw, [1], workers=1)
+            fq.map(lib.predict, [1], workers=1)
+        assert (len(notes("models")), len(notes("tables"))) == (1, 1)
+        """,
+        lib="""
+        import random
+        from support import note
+        RATE, PATH, MODEL, TABLES, HISTORY, RNG = 0, "models", None, {}, [], random.Random(1)
+        HOOK = None
+        class Model:
+            def __init__(self): note(PATH)
+            def predict(self, x): return x * RATE
+        def predict(x):
+            global MODEL
+            if MODEL is None:
+                MODEL = Model()
+            HISTORY.append(x)
+            return MODEL.predict(x)
+        def draw(x):
+            if x not in TABLES:
+                TABLES[x] = HOOK(x), note("tables")
+            return RNG.random()
+        """,
+    )
+
+
+def test_a_flag_stays_in_step_with_what_it_guards(project):
+    project(
+        """
+        import lib
+        for lib.WORD in "abc":
+            assert fq.map(lib.task, [0], workers=1) == [([(lib.WORD,)], 5_001)]
+        """,
+        lib="""
+        import sqlite3
+        WORD, IS_READY, WORDS = "", False, list(map(str, range(5_000)))
+        DATABASE = sqlite3.connect(":memory:")
+        def task(_):
+            global IS_READY
+            if not IS_READY:
+                DATABASE.execute("CREATE TABLE words AS SELECT ?", [WORD])
+                WORDS.append(WORD)
+                IS_READY = True
+            return DATABASE.execute("SELECT * FROM words").fetchall(), len(WORDS)
+        """,
+    )
+
+
+def test_a_memo_follows_a_patch_and_leaves_what_an_initializer_filled(project):
+    project(
+        """
+        from unittest import mock
+        import lib
+        lib.PATH = "real"
+        assert fq.map(lib.task, [0], workers=1) == ["real"]
+        for fake in "ab":
+            with mock.patch("lib.load", lambda fake=fake: fake):
+                assert fq.map(lib.task, [0], workers=1) == [fake]
+        assert fq.map(lib.task, [0], workers=1) == ["real"]
+        with fq.Executor(workers=1, initializer=lambda: lib.task(0)) as executor:
+            for lib.PATH in "ab":
+                assert fq.map(lib.task, [0], executor=executor) == ["a"]
+        """,
+        lib=LIB + FILLERS["global"],
+    )
+
+
+@pytest.mark.parametrize("statement", ["import plugin", "__import__('plug' + NAME)"])
+def test_what_a_tasks_import_registered_is_no_memo(project, statement):
+    project(
+        """
+        import lib
+        for lib.RATE in (1, 2, 3):
+            assert fq.map(lambda _: lib.RATE, [0], workers=1) == [lib.RATE]
+            assert fq.map(lib.task, [0], workers=1) == [(lib.RATE, "fast", ["own", "plugin"])]
+        """,
+        lib=f"""
+        RATE, NAME, BACKEND, RULES = 0, "in", None, ["own"]
+        def register(backend):
+            global BACKEND
+            BACKEND = backend
+            RULES.append("plugin")
+        def task(_):
+            {statement}
+            return RATE, BACKEND, RULES
+        """,
+        plugin="import lib; lib.register('fast')",
+    )
