@@ -41,7 +41,7 @@ class Installer:
         self._pinned: set[Place] = set()  # what the initializer assigned or changed
         self._unloadable: set[Place] = set()  # whose last value could not be unpickled
         self._versions: dict[Place, object] = {}  # a new object with each assignment
-        self._seeded: set[Place] = set()  # They hold a generator, and so differ in each run.
+        self._unseeded: set[Place] = set()  # Those with a generator pickle anew in each run.
         self.memos = Memos()
         self._environment = current_environment()
         self._caches = FunctionCaches()
@@ -103,8 +103,10 @@ class Installer:
         """What stands for the present values. Each run assigns some anew, changed or not."""
         versions: dict[Place, object] = {}
         for place, each in wanted.items():
-            if each.is_per_run or place in self._unpatched:
-                versions[place] = None if place in self._seeded else each.data
+            if each.is_per_run:
+                versions[place] = each.data if place in self._unseeded else None
+            elif place in self._unpatched:
+                versions[place] = each.data
             else:
                 versions[place] = self._versions.get(place)
         return Inputs(versions, frozenset(self._unpatched), environment)
@@ -206,7 +208,7 @@ class Installer:
     def _load(self, variables: Variables, payload: Payload, registry: DefinitionRegistry) -> Any:
         """The values, or None if the worker's own will do, or must."""
         self._unloadable.difference_update(variables.places)
-        self._seeded.difference_update(variables.places)
+        self._unseeded.difference_update(variables.places)
         if not variables.is_per_run:
             own = [places.get(place) for place in variables.places]
             pickler = None if any(each is MISSING for each in own) else try_pickle(registry, own)
@@ -215,8 +217,8 @@ class Installer:
         with contextlib.suppress(*PICKLING_ERRORS):
             generators = registry.streams.loads
             values = list(read(registry, payload)[0].values())
-            if registry.streams.loads > generators:
-                self._seeded.update(variables.places)
+            if registry.streams.loads == generators:
+                self._unseeded.update(variables.places)
             return values
         self._unloadable.update(place for place in variables.places if place)
         return None

@@ -4,36 +4,20 @@ A *memo* is a variable, attribute or entry that is None, False or empty in the c
 tests and then fills, as in `if _model is None: _model = load(PATH)`. A caller who resets one leaves
 no trace, so a change to `PATH` stands for that. The worker is then replaced: to reset a memo in
 place would put it out of step with whatever else its filling did.
-
-Code is followed by names alone, which errs on the side of a needless new worker.
 """
 
 from __future__ import annotations
 
-import dis
-import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Set
-from types import CodeType, FunctionType
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from flexiq_mp._pickling.origins import attributes
 from flexiq_mp._world import places
-from flexiq_mp._world.caches import user_members
 from flexiq_mp._world.parts import Place
-from flexiq_mp._world.sources import nested_code
 from flexiq_mp._world.variables import parts_of
 
 _MAX_DEPTH, _MAX_MEMBERS = 2, 100  # of a container that is searched
-_JUMPS = {*dis.hasjrel, *dis.hasjabs}
-_CONSTRUCTORS = "__new__", "__init__", "__post_init__"
-
-
-class _Branch(NamedTuple):
-    """The code that runs, or is passed over, by a test of a memo."""
-
-    names: frozenset[str]
-    takes_arguments: bool  # whose values may come from any variable
+_READS_ENVIRONMENT = "environ", "getenv", "expandvars"
 
 
 class Inputs(NamedTuple):
@@ -71,10 +55,8 @@ class Memos:
                 changed = {p for p, version in now.versions.items() if versions[p] != version}
                 # A function is among the variables only while it is patched.
                 patched = (now.patches | then.patches) & (now.versions.keys() ^ then.versions)
-                if now.environment != then.environment:
-                    self.are_stale |= may_depend(filled, None, patched)
-                elif changed or patched:
-                    self.are_stale |= may_depend(filled, changed, patched)
+                words = _READS_ENVIRONMENT if now.environment != then.environment else ()
+                self.are_stale |= may_depend(filled, changed | patched, words)
                 self._inputs[variable] = now._replace(
                     versions=then.versions | now.versions, patches=now.patches | then.patches
                 )
@@ -91,19 +73,16 @@ def empty_places(place: Place, value: Any, depth: int = _MAX_DEPTH) -> Iterator[
                 yield from empty_places((*owner, (key,)), part, depth - 1)
 
 
-def may_depend(memos: Iterable[Place], changed: Set[Place] | None, patched: Set[Place]) -> bool:
-    """Whether code may fill one of these places from a changed one. None stands for any."""
+def may_depend(memos: Iterable[Place], changed: Iterable[Place], words: Iterable[str] = ()) -> bool:
+    """Whether code may fill one of these places from a changed one, or by one of these words."""
+    names = {*words, *(name for place in changed for name in _names_of(place))}
     memo_names = {name for place in memos for name in _names_of(place)[-1:]}
-    names = {name for place in (*(changed or ()), *patched) for name in _names_of(place)}
-    functions = _code_by_name() if memo_names else {}
-    for code in {inner for each in functions.values() for c in each for inner in nested_code(c)}:
-        for memo in memo_names & _words_in(code):
-            for branch in _branches_on(memo, code):
-                used = _follow(branch.names, functions)
-                may_use_any = changed is None or (changed and branch.takes_arguments)
-                if memo in used and (may_use_any or used & names):
-                    return True
-    return False
+    if not (names and memo_names):
+        return False
+    from flexiq_mp._world.fillers import Fillers
+
+    fillers = Fillers()
+    return any(names & fillers.names_behind(memo) for memo in memo_names)
 
 
 def _is_filled(place: Place) -> bool:
@@ -119,74 +98,3 @@ def _names_of(place: Place) -> list[str]:
     first = 2 if place[2:] and isinstance(places.get(place[:2]), type) else 1
     steps = [step[0] if type(step) is tuple else step for step in place[first:]]
     return [step for step in steps if type(step) is str and step != places.STATE]
-
-
-def _code_by_name() -> dict[str, list[CodeType]]:
-    """The user's code that a mention of each name may run."""
-    found = defaultdict[str, list[CodeType]](list)
-    for name, value in user_members():
-        callables = [value]
-        if issubclass(type(value), type):
-            callables = [vars(base).get(each) for base in value.__mro__ for each in _CONSTRUCTORS]
-        elif type(value) is dict and len(value) <= _MAX_MEMBERS:
-            callables = list(value.values())
-        for each in callables:
-            functions = each, attributes(each).get("__wrapped__")
-            found[name] += [f.__code__ for f in functions if type(f) is FunctionType]
-    return found
-
-
-def _follow(names: Set[str], functions: dict[str, list[CodeType]]) -> set[str]:
-    used, waiting = set(names), list(names)
-    while waiting:
-        for code in functions.get(waiting.pop(), ()):
-            waiting += _words_in(code) - used
-            used |= _words_in(code)
-    return used
-
-
-@functools.lru_cache(4096)
-def _words_in(code: CodeType) -> frozenset[str]:
-    """The names in the code, and its strings, which may be keys."""
-    words = (word for each in nested_code(code) for word in (*each.co_names, *each.co_consts))
-    return frozenset(word for word in words if type(word) is str)
-
-
-@functools.lru_cache(1024)
-def _branches_on(memo: str, code: CodeType) -> list[_Branch]:
-    """Find the branches of each line that mentions the memo and then makes a test."""
-    steps, found = list(dis.get_instructions(code)), []
-    for at, mention in enumerate(steps):
-        if type(mention.argval) is str and mention.argval == memo:
-            line = [step for step in steps[at:] if _line_of(step) == _line_of(mention)]
-            if test := next((step for step in line if "_IF_" in step.opname), None):
-                found.append(_branch([s for s in steps if s.offset >= test.offset], line))
-    return found
-
-
-def _line_of(step: dis.Instruction) -> int | None:
-    return step.positions.lineno if step.positions else None
-
-
-def _branch(steps: list[dis.Instruction], line: list[dis.Instruction]) -> _Branch:
-    """Summarise the steps from a test on, up to where its ways meet and its line ends."""
-    names, stored, takes_arguments = set[str](), {"self", "cls"}, False
-    end = steps[0].offset + 1
-    for step in steps:
-        if step.offset >= end and step not in line:
-            break
-        if step.opcode in _JUMPS:
-            end = max(end, step.argval)
-        elif step.opname.startswith("RETURN") and step.offset < end:  # The other way is the rest.
-            end = steps[-1].offset + 1
-        elif step.opcode in dis.haslocal or step.opcode in dis.hasfree:
-            actions = [word for word in step.opname.split("_") if word in ("LOAD", "STORE")]
-            variables = step.argval if type(step.argval) is tuple else [step.argval]
-            for action, variable in zip(actions, variables, strict=False):
-                takes_arguments |= action == "LOAD" and variable not in stored
-                stored.add(variable)
-        elif type(step.argval) is str:
-            names.add(step.argval)
-        elif type(step.argval) is CodeType:
-            names |= _words_in(step.argval)
-    return _Branch(frozenset(names), takes_arguments)

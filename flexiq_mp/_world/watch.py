@@ -104,7 +104,7 @@ def _may_outdate_memos(world: World, changing: list[Place]) -> bool:
     from flexiq_mp._world import memos
 
     empty = (p for each in world.variables.items() if each[0] for p in memos.empty_places(*each))
-    return memos.may_depend(empty, set(changing), set())
+    return memos.may_depend(empty, changing)
 
 
 def _recent_changes(place: Place) -> int:

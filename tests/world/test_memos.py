@@ -42,6 +42,24 @@ FILLERS = {
             return MODEL
         def task(_): return get(PATH)
     """,
+    "local": """
+        def task(_):
+            global MODEL
+            stem = PATH
+            name = stem + ".bin"
+            if MODEL is None:
+                MODEL = name
+            return MODEL
+    """,
+    "two steps": """
+        def task(_):
+            global MODEL
+            if MODEL is None:
+                MODEL = Holder()
+            if not MODEL.own:
+                MODEL.__init__(load())
+            return MODEL.own
+    """,
     "flag": """
         def task(_):
             global IS_LOADED, MODEL
@@ -90,7 +108,7 @@ LIB = """
         STATE, LOCKED = {"model": None}, {"model": None, "lock": threading.Lock()}
         class Holder:
             shared = None
-            def __init__(self): self.own = None
+            def __init__(self, own=None): self.own = own
         HOLDER = Holder()
         def load(): return PATH + os.getenv("FLAVOR", "")
         def path(_): return PATH
@@ -135,7 +153,7 @@ def test_a_memo_stays_while_nothing_that_it_needs_changes(project):
         from support import notes
         for lib.RATE in (1, 2, 3):
             assert fq.map(lib.predict, [1], workers=1) == [lib.RATE]
-        lib.HOOK = lambda x: x
+        lib.HOOK, os.environ["UNRELATED"] = lambda x: x, "1"
         for _ in range(3):
             fq.map(lib.draw, [1], workers=1)
             fq.map(lib.predict, [1], workers=1)
@@ -147,14 +165,20 @@ def test_a_memo_stays_while_nothing_that_it_needs_changes(project):
         RATE, PATH, MODEL, TABLES, HISTORY, RNG = 0, "models", None, {}, [], random.Random(1)
         HOOK = None
         class Model:
-            def __init__(self): note(PATH)
+            def __init__(self, device): note(PATH)
             def predict(self, x): return x * RATE
-        def predict(x):
+        def get(device):
             global MODEL
             if MODEL is None:
-                MODEL = Model()
+                MODEL = Model(device)
+            return MODEL
+        def describe():
+            if MODEL is None:
+                return "none"
+            return MODEL, RATE
+        def predict(x):
             HISTORY.append(x)
-            return MODEL.predict(x)
+            return get("cpu").predict(x) * RATE // RATE
         def draw(x):
             if x not in TABLES:
                 TABLES[x] = HOOK(x), note("tables")
