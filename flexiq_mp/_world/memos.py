@@ -12,12 +12,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from flexiq_mp._world import places
+from flexiq_mp._world import places, settings
 from flexiq_mp._world.parts import Place
 from flexiq_mp._world.variables import parts_of
 
 _MAX_DEPTH, _MAX_MEMBERS = 2, 100  # of a container that is searched
-_READS_ENVIRONMENT = "environ", "getenv", "expandvars"
 
 
 class Inputs(NamedTuple):
@@ -55,7 +54,7 @@ class Memos:
                 changed = {p for p, version in now.versions.items() if versions[p] != version}
                 # A function is among the variables only while it is patched.
                 patched = (now.patches | then.patches) & (now.versions.keys() ^ then.versions)
-                words = _READS_ENVIRONMENT if now.environment != then.environment else ()
+                words = settings.READS_ENVIRONMENT if now.environment != then.environment else ()
                 self.are_stale |= may_depend(filled, changed | patched, words)
                 self._inputs[variable] = now._replace(
                     versions=then.versions | now.versions, patches=now.patches | then.patches

@@ -17,7 +17,6 @@ from flexiq_mp._world import places, settings
 from flexiq_mp._world.capture import World
 from flexiq_mp._world.parts import Place
 
-_READS_ENVIRONMENT = frozenset({"environ", "getenv", "subprocess", "system", "expandvars"})
 _MIN_VOLATILE_CHANGES = 8
 _MAX_VOLATILE_SECONDS = 1.0  # between two of those changes
 
@@ -62,7 +61,7 @@ class WorldWatch:
             for name, entry in settings.TABLE.items()
             if not entry.users.isdisjoint(world.packages)
         ]
-        self._reads_environment = not _READS_ENVIRONMENT.isdisjoint(world.names)
+        self._reads_environment = not settings.READS_ENVIRONMENT.isdisjoint(world.names)
         self._is_plain = not (steady or self._libraries or self._reads_environment)
 
     def has_changed(self) -> bool:

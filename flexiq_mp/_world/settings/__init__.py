@@ -19,6 +19,7 @@ __all__ = [
     "IMPORTED_TO_SET",
     "LOCAL_TABLE",
     "PLUGINS",
+    "READS_ENVIRONMENT",
     "TABLE",
     "Options",
     "changes_in",
@@ -27,6 +28,8 @@ __all__ = [
 ]
 
 TABLE = standard.TABLE | libraries.TABLE
+# The names by which code reads the environment, or passes it to a program.
+READS_ENVIRONMENT = frozenset({"environ", "getenv", "subprocess", "system", "expandvars"})
 
 
 def changes_in(table: Mapping[str, Settings]) -> dict[str, Options]:
