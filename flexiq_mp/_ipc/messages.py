@@ -107,7 +107,7 @@ class AddDefinitions(NamedTuple):
 class Adapter:
     """A wrapper of ours around a node's function, such as the one that formats a CSV row."""
 
-    # A type of result that cannot change after its return, and so needs no snapshot.
+    # The usual type of its results. With one, it takes their snapshots itself.
     safe_type: type | None = None
 
     def __init__(self, fn: Callable[[Any], Any]) -> None:
@@ -127,7 +127,8 @@ class Adapter:
     def pack(self, snapshots: list[Any]) -> Packed | None:
         """Return consecutive results in a packed form, or None to have them pickled as they are.
 
-        A failed item's is None. Another thread may call this while an item runs.
+        A failed item's is None. Another thread may call this while an item runs. Unless the
+        function takes groups, the results are all of the items that were prepared last.
         """
         return None
 

@@ -92,12 +92,11 @@ class GroupLoop(ItemLoop):
             self.fatal = self._describe(error)
             return
         task, results = self._task, self._results
-        snapshot = task.flattener.freeze if task.flattener else task.serializer.snapshot
-        safe_type = task.safe_type
+        snapshot = task.flattener.freeze if task.flattener else task.snapshot
         for task.ready_result, (call, argument) in zip(values, self._calls(pieces), strict=True):
             try:
                 value = call(argument) if call else task.ready_result
-                results.values.append(value if type(value) is safe_type else snapshot(value))
+                results.values.append(snapshot(value))
             except Exception as error:
                 results.add_fault(self._describe(error))
         task.ready_result = None

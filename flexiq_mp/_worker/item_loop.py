@@ -251,7 +251,7 @@ class ItemLoop:
         """
         task, page, results = self._task, self._page, self._results
         items, call = task.prepare(items)
-        snapshot, values, scalars = task.serializer.snapshot, results.values, SCALARS
+        snapshot, values, scalars = task.snapshot, results.values, SCALARS
         if broken:
             call = self._raising_for(broken, call)
         is_plain = self._is_plain()

@@ -80,6 +80,7 @@ class LoadedTask:
         self.safe_type = self.adapter.safe_type if self.adapter else None
         if self.flattener and not spec.takes_groups:
             self.safe_type = list
+        self.snapshot = (lambda value: value) if self.safe_type else serializer.snapshot
         # A map's node is named after its function, and renaming that should change nothing.
         self._step = "" if spec.kind.endswith("map") else spec.step
         self._seed_globals: Callable[[int], None] | None = None

@@ -11,8 +11,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from gc import get_referents
-from itertools import accumulate, count
-from operator import itemgetter
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -21,12 +20,13 @@ from flexiq_mp._formats.files.contracts import rows_in
 from flexiq_mp._formats.parquet.fitting import declared_types
 from flexiq_mp._formats.parquet.nanoseconds import values_of
 from flexiq_mp._formats.parquet.outputs import Column, Output, Outputs, output_of
-from flexiq_mp._formats.parquet.rows import ParquetRows
+from flexiq_mp._formats.parquet.rows import ParquetRows, column_values, whole
 from flexiq_mp._formats.parquet.values import IMMUTABLE, plain_cell, plain_row
 from flexiq_mp._ipc.messages import Adapter
+from flexiq_mp._pickling.packed import Packed
 
-# `()` for no row, `(None, output)`, or `(block, position, *new values)` for the usual shape.
-Snapshot = tuple[Any, ...]
+# For a result of the usual shape, its row's position in the block. Otherwise its output, or `()`.
+Snapshot = int | Output | tuple[()]
 _is_flat = IMMUTABLE.issuperset
 
 
@@ -42,29 +42,38 @@ class _Shape(NamedTuple):
 
 
 class _Block(NamedTuple):
+    """Some rows, and for each of the shape's new keys the values so far, by the row's position."""
+
     table: Any
     shape: _Shape
+    new: dict[str, list[Any]]
 
 
-class _Cells(ParquetRows):
+class _Cells(Packed):
     """Rows that are built as tuples: the position in their block, then the values."""
 
-    __slots__ = ("_first",)
+    __slots__ = ("_columns", "_positions")
 
-    def __init__(self, table: Any, first: int = 0) -> None:
-        self.table, self._first = table, first
+    def __init__(self, columns: dict[str, Any], positions: range) -> None:
+        self._columns, self._positions = columns, positions
+
+    def __len__(self) -> int:
+        return len(self._positions)
 
     def cut(self, start: int, stop: int) -> _Cells:
-        return _Cells(self.table.slice(start, stop - start), self._first + start)
+        return _Cells(self._columns, self._positions[start:stop])
 
     def build(self) -> list[Any]:
-        return list(zip(count(self._first), *self.columns()))
+        start, count = self._positions.start, len(self)
+        values = [column_values(name, x.slice(start, count)) for name, x in self._columns.items()]
+        return list(zip(self._positions, *values, strict=True))
 
 
 class ParquetTask(Adapter):
     """Gives a `Snapshot` for each row."""
 
-    safe_type = tuple
+    safe_type = int
+    _block: _Block
 
     def __init__(self, fn: Callable[[Any], Any], source: bytes, fixed: bytes) -> None:
         super().__init__(fn)
@@ -74,49 +83,63 @@ class ParquetTask(Adapter):
     def prepare(self, items: Sequence[Any]) -> tuple[Sequence[Any], Callable[[Any], Any]]:
         fn = self.fn
         if not (isinstance(items, ParquetRows) and items.table.num_columns):
-            return items, lambda row: _snapshot(fn(row))
+            return items, lambda row: _output_of(fn(row))
         table, names = items.table, tuple(items.table.column_names)
         # A list or a dict may have been changed in place.
         flat = {field.name for field in table.schema if not _may_be_mutable(field.type)}
         shape = self._shape = self._shape._replace(kept=self._shape.kept & flat)
 
         def learn(result: Any, cells: tuple[Any, ...]) -> Snapshot:
-            snapshot = _snapshot(result)
-            if snapshot and type(result) is dict and all(type(key) is str for key in result):
+            output = _output_of(result)
+            if output and type(result) is dict and all(type(key) is str for key in result):
                 keys, known = tuple(result), self._shape
                 pairs = zip(names, cells[1:], strict=True)
                 kept = {name for name, cell in pairs if result.get(name, result) is cell} & flat
                 self._shape = _Shape(
                     keys, frozenset(known.kept & kept if known.keys == keys else kept)
                 )
-            return snapshot
+            return output
 
+        self._block = _Block(table, shape, {key: [None] * len(table) for key in shape.new})
         keys = list(shape.keys) or None
-        call = _call_maker(names, shape)(fn, _Block(table, shape), keys, learn)
-        return _Cells(table), call
+        call = _call_maker(names, shape)(fn, keys, learn, *self._block.new.values())
+        columns = dict(zip(names, map(whole, table.columns), strict=True))
+        return _Cells(columns, range(len(table))), call
 
     def pack(self, snapshots: list[Any]) -> Outputs:
-        given = list(filter(None, snapshots))
-        blocks = {id(block): block for block in map(itemgetter(0), given)}
-        if len(blocks) == 1 and (block := given[0][0]):
+        if type(first := snapshots[0]) is int and snapshots == [
+            *range(first, first + len(snapshots))
+        ]:
+            positions = snapshots
+        else:
+            positions = [each for each in snapshots if type(each) is int]
+        if not positions:
+            return Outputs.of(snapshots, self._declared)
+        if positions is snapshots or dict not in map(type, snapshots):
             bounds = None
-            if len(given) < len(snapshots):
-                bounds = list(accumulate(map(bool, snapshots), initial=0))
+            if len(positions) < len(snapshots):
+                bounds = list(accumulate((type(each) is int for each in snapshots), initial=0))
             with contextlib.suppress(pa.ArrowNotImplementedError):  # It cannot take from views.
-                return Outputs(self._columns(block, given), len(given), bounds, None)
-        rows = {key: ParquetRows(x.table).build_each()[0] for key, x in blocks.items() if x}
-        return Outputs.of([each and _output(each, rows) for each in snapshots], self._declared)
+                return Outputs(self._columns(positions), len(positions), bounds, None)
+        table, shape, new = self._block
+        rows = ParquetRows(table.select(list(shape.kept))).build_each()[0]
 
-    def _columns(self, block: _Block, given: list[Snapshot]) -> dict[str, Column]:
-        table, shape = block
-        first, last = given[0][1], given[-1][1]
-        kept = table.select(list(shape.kept)).slice(first, last + 1 - first)
-        if shape.kept and len(kept) > len(given):
-            kept = kept.take([each[1] - first for each in given])
-        columns = {
-            key: Column.of(list(map(itemgetter(at), given)), self._declared.get(key))
-            for at, key in enumerate(shape.new, 2)
-        }
+        def output_at(at: int) -> Output:
+            return {key: new[key][at] if key in new else rows[at][key] for key in shape.keys}
+
+        outputs = [output_at(each) if type(each) is int else each for each in snapshots]
+        return Outputs.of(outputs, self._declared)
+
+    def _columns(self, positions: list[int]) -> dict[str, Column]:
+        table, shape, new = self._block
+        first, stop = positions[0], positions[-1] + 1
+        kept = table.select(list(shape.kept)).slice(first, stop - first)
+        if stop - first == len(positions):
+            values = {key: each[first:stop] for key, each in new.items()}
+        else:
+            values = {key: [each[at] for at in positions] for key, each in new.items()}
+            kept = kept.take([at - first for at in positions]) if shape.kept else kept
+        columns = {key: Column.of(each, self._declared.get(key)) for key, each in values.items()}
         for key in shape.kept:
             array, declared = kept[key].chunk(0), self._declared.get(key)
             is_as_declared = declared and declared.type == array.type
@@ -130,33 +153,25 @@ def _may_be_mutable(kind: Any) -> bool:
     return bool(pa.types.is_nested(getattr(kind, "storage_type", kind)))
 
 
-def _snapshot(result: Any) -> Snapshot:
+def _output_of(result: Any) -> Output | tuple[()]:
     # The copy is checked, because an object's own `__dict__` may show no referents.
     copy = result.copy() if type(result) is dict else None
     if copy and _is_flat(map(type, get_referents(copy))):
-        return None, copy
+        return copy
     rows = rows_in(result)
-    return (None, output_of(list(map(plain_row, rows)))) if rows else ()
-
-
-def _output(snapshot: Snapshot, rows: dict[int, list[Any]]) -> Output:
-    """Return the output that a snapshot stands for. `rows` has each block's, by its id."""
-    block, second, *values = snapshot
-    if block is None:
-        return second  # type: ignore[no-any-return]
-    row = rows[id(block)][second] | dict(zip(block.shape.new, values, strict=True))
-    return {key: row[key] for key in block.shape.keys}
+    return output_of(list(map(plain_row, rows))) if rows else ()
 
 
 _CALL = """
-def make(fn, block, keys, learn):
+def make(fn, keys, learn, {lists}):
     def call(cells):
         at, {cells}, = cells
         result = fn({{{row}}})
         if type(result) is dict and [*result] == keys:
             [{values}] = result.values()
             if {is_kept}:
-                return block, at, {new}
+                {keeping}
+                return at
         return learn(result, cells)
     return call
 """
@@ -167,13 +182,14 @@ def _call_maker(names: tuple[str, ...], shape: _Shape) -> Callable[..., Callable
     """Compile the call for rows with these names. Names enter the code only through `repr`."""
     cells = {name: f"c{at}" for at, name in enumerate(names)}
     values = {key: f"v{at}" for at, key in enumerate(shape.keys)}
-    copy = "{0} if type({0}) in IMMUTABLE else plain_cell({1!r}, {0})"
+    copy = "{0}s[at] = {0} if type({0}) in IMMUTABLE else plain_cell({1!r}, {0})"
     source = _CALL.format(
         cells=", ".join(cells.values()),
         row=", ".join(f"{name!r}: {cell}" for name, cell in cells.items()),
         values=", ".join(values.values()),
         is_kept=" and ".join(f"{values[key]} is {cells[key]}" for key in shape.kept) or "True",
-        new=", ".join(copy.format(values[key], key) for key in shape.new),
+        lists=", ".join(f"{values[key]}s" for key in shape.new),
+        keeping="; ".join(copy.format(values[key], key) for key in shape.new),
     )
     scope: dict[str, Any] = {"IMMUTABLE": IMMUTABLE, "plain_cell": plain_cell, "__name__": __name__}
     exec(compile(source, __file__, "exec"), scope)  # Tracebacks leave out frames of our files.

@@ -134,6 +134,8 @@ def _is_counted(kind: Any) -> bool:
 
 def _needs_counts(kind: Any) -> bool:
     """Tell whether a type has times that only our classes can hold."""
+    if not kind.num_fields:
+        return _is_counted(kind)
     if "[ns" not in str(kind):
         return False
     return bool(with_leaves(kind, lambda leaf: pa.int64() if _is_counted(leaf) else leaf) != kind)

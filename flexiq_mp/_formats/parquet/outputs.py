@@ -22,7 +22,7 @@ from flexiq_mp._formats.column_types import (
 )
 from flexiq_mp._formats.parquet.fitting import Declared
 from flexiq_mp._formats.parquet.nanoseconds import map_parts, values_of
-from flexiq_mp._formats.parquet.rows import from_stream, to_stream
+from flexiq_mp._formats.parquet.rows import from_stream, to_stream, whole
 from flexiq_mp._pickling.packed import Packed
 from flexiq_mp.stored import stored_name
 
@@ -123,7 +123,7 @@ class Outputs(Packed):
         if arrays is not None:
             found = iter(from_stream(arrays).columns)
             columns = {
-                name: Column(_whole(next(found)) if has_array else None, *rest)
+                name: Column(whole(next(found)) if has_array else None, *rest)
                 for name, (has_array, *rest) in columns.items()
             }
         self.columns: dict[Any, Column] = columns
@@ -180,10 +180,6 @@ class Outputs(Packed):
         if self.bounds is None:
             return rows
         return [output_of(rows[start:stop]) for start, stop in pairwise(self.bounds)]
-
-
-def _whole(column: Any) -> Any:
-    return column.chunk(0) if column.num_chunks == 1 else column
 
 
 def _pickled(column: Column) -> Any:

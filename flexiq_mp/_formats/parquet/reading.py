@@ -21,13 +21,13 @@ from flexiq_mp._formats.csv.rows import listed
 from flexiq_mp._formats.files.contracts import Piece, Scanner, check_unchanged, scan_here, stamp_of
 from flexiq_mp._formats.files.suffixes import absolute_path, compression_of
 from flexiq_mp._formats.parquet.nanoseconds import with_leaves
-from flexiq_mp._formats.parquet.rows import ParquetRows, cast_table
+from flexiq_mp._formats.parquet.rows import POOL, ParquetRows, cast_table
 from flexiq_mp.errors import RowsError
 
-BLOCK_SIZE = 1 << 20
-MAX_BLOCK_ROWS = 8_192
+BLOCK_SIZE = 2 << 20
+MAX_BLOCK_ROWS = 32_768
 MAX_BATCH_ROWS = 1_024  # decoded at once, as values may be far larger than the footer suggests
-BLOCKS_PER_SCAN = 8
+BLOCKS_PER_SCAN = 4
 _MAX_SCAN_SIZE = 2 * BLOCKS_PER_SCAN * BLOCK_SIZE
 _BUFFER_SIZE = 64 << 10  # for each column. Without a buffer, Arrow reads a row group whole.
 _MAGIC = b"PAR1"
@@ -104,7 +104,8 @@ class Cursor:
                     start, rows = start + len(batch), rows + len(batch)
                     size += batch.get_total_buffer_size()
                     if size >= BLOCK_SIZE or rows >= MAX_BLOCK_ROWS or start == stop:
-                        blocks.append(ParquetRows(pa.Table.from_batches(batches).combine_chunks()))
+                        table = pa.Table.from_batches(batches).combine_chunks(POOL)
+                        blocks.append(ParquetRows(table))
                         batches, rows, size, total = [], 0, 0, total + size
         return start, blocks
 

@@ -15,6 +15,8 @@ from flexiq_mp.errors import RowsError
 from flexiq_mp.stored import stored_name
 
 _BUILD_ERRORS = pa.ArrowException, ValueError, OverflowError, LookupError
+# For large buffers that live briefly. Arrow's default pool would have their pages zeroed each time.
+POOL = pa.system_memory_pool()
 
 
 def to_stream(table: Any) -> PickleBuffer:
@@ -25,7 +27,7 @@ def to_stream(table: Any) -> PickleBuffer:
             writer.write_table(table)
 
     write(counter := pa.MockOutputStream())  # A buffer that grows would be copied several times.
-    write(pa.FixedSizeBufferWriter(buffer := pa.allocate_buffer(counter.size())))
+    write(pa.FixedSizeBufferWriter(buffer := pa.allocate_buffer(counter.size(), POOL)))
     return PickleBuffer(memoryview(buffer).toreadonly())
 
 
@@ -63,7 +65,7 @@ class ParquetRows(PackedRows):
         return dicts_of(self.table.column_names, self.columns(), len(self))
 
     def columns(self) -> list[list[Any]]:
-        return list(map(_values, self.table.column_names, self.table.columns))
+        return list(map(column_values, self.table.column_names, self.table.columns))
 
     def contents(self) -> list[Any]:
         rows, errors = self.build_each()
@@ -77,13 +79,18 @@ class ParquetRows(PackedRows):
             self.table.column_names, self.table.slice(at, 1).columns, strict=True
         ):
             try:
-                (row[name],) = _values(name, cell)
+                (row[name],) = column_values(name, cell)
             except RowsError:  # such as a date after 9999, or text that is not UTF-8
                 row[name] = cell.combine_chunks().to_string(skip_new_lines=True)[1:-1]
         return row
 
 
-def _values(name: str, column: Any) -> list[Any]:
+def whole(column: Any) -> Any:
+    """Return a table's column as a plain array, if it is in one piece."""
+    return column.chunk(0) if column.num_chunks == 1 else column
+
+
+def column_values(name: str, column: Any) -> list[Any]:
     try:
         return values_of(column)
     except _BUILD_ERRORS as error:

@@ -25,6 +25,7 @@ from flexiq_mp._formats.parquet.nanoseconds import values_of, with_leaves
 from flexiq_mp._formats.parquet.outputs import Column, Outputs, size_of_table
 from flexiq_mp._formats.parquet.range_index import labelled_rows, without_index
 from flexiq_mp._formats.parquet.reading import Cursor, without_dictionaries
+from flexiq_mp._formats.parquet.rows import POOL
 from flexiq_mp._formats.parquet.spool import Spool
 from flexiq_mp._formats.parquet.values import checked_name, misfit_in
 from flexiq_mp._ipc.messages import Adapter
@@ -239,7 +240,7 @@ class ParquetWriter:
         for field in schema:
             name, kind = field.name, without_dictionaries(field.type)
             chunks = [chunk for table in tables for chunk in self._chunks(table, name, kind)]
-            column = chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
+            column = chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks, POOL)
             if kind != field.type and not is_plain:
                 column = _encoded(column, field.type, self._categories.get(name))
             columns.append(column)
