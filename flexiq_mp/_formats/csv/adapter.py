@@ -8,13 +8,28 @@ from typing import Any
 from flexiq_mp._formats.csv.formatting import has_formula, join_cells
 from flexiq_mp._formats.csv.formulas import may_hold_formula
 from flexiq_mp._formats.csv.outputs import NO_ROW, Formatter, Output, OutputOptions
-from flexiq_mp._formats.csv.rows import CsvRows, Row, fit_cells
+from flexiq_mp._formats.csv.rows import CsvRows, Layout, Row, fit_cells
 from flexiq_mp._formats.csv.syntax import CELL_END, TidyRecords
 from flexiq_mp._formats.files.lines import Lines
 from flexiq_mp._ipc.messages import Adapter
 from flexiq_mp._worker.call_shapes import finished
 
 _NUMBERS = frozenset({int, float, bool})
+
+
+class _Forms(CsvRows):
+    """Builds each record with its `TidyRecords` forms, or as a row unless we would write it so.
+
+    It is built strip by strip, so an odd record slows only its neighbours.
+    """
+
+    __slots__ = ()
+
+    def build(self) -> list[Any]:
+        tidy = TidyRecords.of(self.records, self.layout["delimiter"])
+        if tidy and (written := tidy.written()):
+            return list(zip(self.records, written, tidy.plain(), strict=True))
+        return super().build()
 
 
 class _CsvAdapter(Adapter):
@@ -48,8 +63,8 @@ class RowTask(_CsvAdapter):
         fn, output = self.fn, self._output
         if self.skips_some(items):
             return items, lambda row: output(fn(row)) if any(row.values()) else NO_ROW
-        if isinstance(items, CsvRows) and (forms := self._copiable_forms(items)):
-            return forms, self._call_on_records(items)
+        if isinstance(items, CsvRows) and self._may_copy_cells(items.layout):
+            return _Forms(items.layout, items.records), self._call_on_records(items)
         return items, lambda row: output(fn(row))
 
     def pack(self, snapshots: list[Any]) -> Lines | None:
@@ -65,16 +80,9 @@ class RowTask(_CsvAdapter):
                 return meta, (line + "\n").encode()
         return self._formatter.output(result)
 
-    def _copiable_forms(self, rows: CsvRows) -> list[tuple[str, str, str]] | None:
-        """Return each record with its `TidyRecords` forms, if all are as we would write them."""
-        layout = rows.layout
+    def _may_copy_cells(self, layout: Layout) -> bool:
         is_whole = layout["delimiter"] == self._delimiter and "usecols" not in layout
-        if not is_whole or len(self._usual_keys) < len(layout["columns"]):
-            return None
-        tidy = TidyRecords.of(rows.records, self._delimiter)
-        if tidy and (written := tidy.written()):
-            return list(zip(rows.records, written, tidy.plain(), strict=True))
-        return None
+        return is_whole and len(self._usual_keys) >= len(layout["columns"])
 
     def _call_on_records(self, rows: CsvRows) -> Callable[[Any], Output]:
         mark, keys = self._delimiter, self._usual_keys
@@ -92,6 +100,8 @@ class RowTask(_CsvAdapter):
 _CALL = """
 def make(fn, output, keys, meta, records_are_suspect):
     def call(forms):
+        if type(forms) is Row:
+            return output(fn(forms))
         line, written, plain = forms
         cells = plain.split(CELL_END)
         if has_wrong_width := len(cells) != width:
