@@ -84,6 +84,9 @@ class ActiveRun:
     def add_items(self, chunk: ItemChunk) -> None:
         self.job.definitions += chunk.definitions.items()
         self.tracker.add_items(self.only_node, chunk)
+        request = self.request_for(self.only_node)
+        request.block_ends += [stop for start, stop, _, _ in chunk.blocks if stop - start > 1]
+        request.to_come = chunk.to_come
 
     def release(self, spans: Sequence[Span], *, with_outcomes: bool) -> None:
         for span in spans:
@@ -128,7 +131,7 @@ class ActiveRun:
         items: list[Block] = []
         first, last = subtree_at(start)
         is_folded = _folds_results(node) and start == first and stop <= last
-        budget = sizing.MAX_FOLDED_BYTES if is_folded else sizing.MAX_BYTES
+        budget = sizing.MAX_FOLDED_BYTES if is_folded else assignment.request.sizer.max_bytes
         groups = assignment.request.groups
         if node.plan.kind.has_children:
             items = self._item_blocks(node, start, stop, budget)

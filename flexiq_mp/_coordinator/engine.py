@@ -79,6 +79,11 @@ class Engine:
         return bool(self._dirty)
 
     @property
+    def is_saturated(self) -> bool:
+        """Whether each slot has a batch behind its running one. Any thread may ask."""
+        return len(self._assignments) >= 2 * self._dispatcher.slot_count > 0
+
+    @property
     def next_reading(self) -> float | None:
         """When a turn is due to read the pool's memory."""
         return self._dispatcher.memory.next_reading if self._read_memory else None

@@ -136,6 +136,12 @@ class Coordinator:
         if is_stop and session and not self.is_running and not session.has_ended:
             session.end(self._refusal)
 
+    def send_when_needed(self, command: RunCommand, session: RunSession) -> None:
+        """Pass on items. While no slot could take them, they wait for the next batch to end."""
+        self.send(command, session, urgent=False)
+        if not self._engine.is_saturated:
+            self._reactor.post(_wake)
+
     def send_soon(self, command: Command) -> None:
         """Pass on a command that can wait a moment, which often spares a wake-up."""
         self.send(command, urgent=False)

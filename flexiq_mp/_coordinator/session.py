@@ -59,6 +59,8 @@ class CommandTarget(Protocol):
 
     def send(self, command: RunCommand, session: RunSession, *, urgent: bool = True) -> None: ...
 
+    def send_when_needed(self, command: RunCommand, session: RunSession) -> None: ...
+
     def ask(self, command: RunCommand, session: RunSession) -> Any: ...
 
 
@@ -128,6 +130,11 @@ class RunSession:
         """Pass a command to the run. One that is not `urgent` waits for the next turn."""
         assert self.coordinator
         self.coordinator.send(command, self, urgent=urgent)
+
+    def send_when_needed(self, command: RunCommand) -> None:
+        """Pass items to the run, but spare a turn while no slot could take them."""
+        assert self.coordinator
+        self.coordinator.send_when_needed(command, self)
 
     def ask(self, command: RunCommand) -> Any:
         """The answer to a command, or None if the run or the coordinator has gone."""

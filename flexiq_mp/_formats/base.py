@@ -91,6 +91,10 @@ class Source:
     def has_more(self) -> bool:
         raise NotImplementedError
 
+    def estimate_rest(self) -> int:
+        """Estimate how many items are still to be given, or return 0."""
+        return max(0, (self.total or 0) - self.position)
+
     def take(self, count: int) -> ItemChunk:
         """Exactly so many items, unless there are no more."""
         chunks: list[ItemChunk] = []

@@ -54,9 +54,11 @@ class Connection:
         chunks: list[bytes] = []
         blobs: list[Blob] = []
         _MessagePickler(chunks, blobs).dump(message)
-        for blob in blobs:
-            self._outgoing.append(([_HEADER.pack(blob.size, blob.offset)], blob))
-        self._outgoing.append(([_HEADER.pack(sum(map(len, chunks)), -1), *chunks], None))
+        for each in blobs:
+            self._outgoing.append(([_HEADER.pack(each.size, each.offset)], each))
+        # With the last blob, the message takes one write, and so wakes its reader once.
+        before, blob = self._outgoing.pop() if blobs else ([], None)
+        self._outgoing.append(([*before, _HEADER.pack(sum(map(len, chunks)), -1), *chunks], blob))
         return self.flush()
 
     def flush(self) -> bool:
@@ -97,10 +99,10 @@ class Connection:
         self._channel.close()
         self._outgoing.clear()
 
-    def _send_blob(self, header: list[Chunk], blob: Blob) -> int:
+    def _send_blob(self, chunks: list[Chunk], blob: Blob) -> int:
         descriptor = blob.open()
         try:
-            return self._channel.send_file(header[0], descriptor)
+            return self._channel.send_file(chunks, descriptor)
         finally:
             os.close(descriptor)
 

@@ -196,6 +196,7 @@ class ItemChunk(NamedTuple):
     lines: Sequence[int] = ()  # where each block begins, in a file of rows
     reuse: Reuse | None = None
     more_follows: bool = False  # at once, so a range that is not whole yet may wait for it
+    to_come: int = 0  # about how many items follow, so that batches do not shrink too soon
 
 
 def joined_chunks(chunks: Sequence[ItemChunk]) -> ItemChunk:

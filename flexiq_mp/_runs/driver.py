@@ -190,8 +190,13 @@ class MapDriver:
         if self._folds:
             self._has_promised_more = bool(chunk.blocks) and self.source.is_quick and not chunk.last
             chunk = chunk._replace(more_follows=self._has_promised_more)
+        elif self.source.is_bulk and not chunk.last:
+            chunk = chunk._replace(to_come=self.source.estimate_rest())
         self._read_ahead.note_items(chunk)
-        self.session.send(commands.AddItems(chunk))
+        if self.source.is_bulk and not chunk.reuse:
+            self.session.send_when_needed(commands.AddItems(chunk))
+        else:
+            self.session.send(commands.AddItems(chunk))
 
     def delivered(self, start: int, count: int, *, failed: bool = False) -> None:
         self._delivered += count

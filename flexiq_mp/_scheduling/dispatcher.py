@@ -302,7 +302,10 @@ class Dispatcher:
         waiting = len(request.waiting) + parent.unassigned
         slots = min(self.slot_count, parent.concurrency * len(receiver.parents))
         is_trial = bool(request.sizer.trial)
-        size = request.sizer.size(waiting, slots, self.round_trip)
+        is_needed_by_others = len(self.busy) + (slot not in self.busy) < slots
+        to_share = waiting if is_needed_by_others else waiting + request.to_come
+        size = request.sizer.size(to_share, slots, self.round_trip)
+        size = request.size_to_block_end(reservation.index, size)
         if receiver.has_queues:
             # One batch must not hold all that the parent may, and leave its other slots idle.
             size = min(size, -(-parent.capacity // parent.concurrency))

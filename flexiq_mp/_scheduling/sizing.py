@@ -48,6 +48,15 @@ class BatchSizer:
         self.trial = 0  # the size of the trial batch, until it is sent
         self._seconds_spent = 0.0
 
+    @property
+    def max_bytes(self) -> int:
+        """The most that a batch should hold, in items and again in results."""
+        return int(MAX_BYTES * self._scale)
+
+    @property
+    def _scale(self) -> float:
+        return max(1.0, self.target / TARGET_SECONDS)
+
     def observe(self, items: int, seconds: float, result_bytes: int) -> None:
         self._seconds_spent += seconds
         seconds_per_item = max(seconds / items, 1e-9)
@@ -64,7 +73,7 @@ class BatchSizer:
         if self.seconds_per_item is None:
             return 1
         by_time = self._target_seconds(round_trip) / self.seconds_per_item
-        return max(1, int(min(by_time, MAX_BYTES / self.bytes_per_item, MAX_ITEMS)))
+        return max(1, int(min(by_time, self.max_bytes / self.bytes_per_item, MAX_ITEMS)))
 
     def size(self, waiting: int, slots: int, round_trip: float) -> int:
         """Return the next batch's size. It shrinks near the end, so the slots finish together."""
@@ -72,7 +81,9 @@ class BatchSizer:
             size, self.trial = self.trial or 1, 0
             return size
         # The longer the node has run, the less its last millisecond is worth a batch.
-        negligible = min(self._seconds_spent * _MIN_SHARE, _MAX_SMALLEST_BATCH_SECONDS)
+        negligible = min(
+            self._seconds_spent * _MIN_SHARE, _MAX_SMALLEST_BATCH_SECONDS * self._scale
+        )
         least = int(max(_NOT_WORTH_SHARING_SECONDS, negligible, round_trip) / self.seconds_per_item)
         return min(self.full_size(round_trip), max(waiting // (2 * slots), least, 1))
 

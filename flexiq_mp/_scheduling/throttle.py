@@ -35,6 +35,8 @@ class Request:
         self.closed = False
         self.folds = False  # A worker that gets a whole range of it folds the results.
         self.allows_gaps = False  # A batch may pass over items that are not in it.
+        self.to_come = 0  # about how many more items are being read
+        self.block_ends: list[int] = []  # of the items that have come since it was loaded
         self._cuts: list[int] = []
         self.groups = Groups(options.batch_size, self._cuts) if options.batch_size else None
         # Each chunk has its own age, or an endless input would starve every later request.
@@ -48,6 +50,13 @@ class Request:
         """Make a group start at each of these items from now on."""
         for index in indices if self.groups else ():
             insort(self._cuts, index)
+
+    def size_to_block_end(self, start: int, size: int) -> int:
+        """Round a batch's size to whole blocks, or up to the end of one that it nearly ends."""
+        ends = self.block_ends
+        del ends[: bisect_right(ends, start)]
+        count = bisect_right(ends, start + size + size // 4)
+        return ends[count - 1] - start if count and not (self.groups or self.folds) else size
 
     def first_of(self, items: IndexSet, most: int) -> Span:
         """Return the first `most` of these items, or the whole groups that come nearest to that."""

@@ -154,7 +154,7 @@ JOB = """
         number = int(row["id"])
         if number % 1000 == 0:
             note("ran", number)
-        if number == int(os.environ.get("HOLD", -1)):
+        if number in (3_500, 12_500) and number >= int(os.environ.get("HOLD", sys.maxsize)):
             wait_for_file("never")
         return {"id": number, "share": 1 / (number % 777), "note": row["note"]}
 

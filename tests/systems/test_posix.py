@@ -26,7 +26,7 @@ def test_a_write_to_a_dead_worker_does_not_kill_a_script_that_restored_sigpipe()
         (end, (theirs,)), (pipe, other) = channel.open_channel(), channel.open_pipe(we_read=False)
         assert os.get_blocking(other)
         os.close(theirs), os.close(other)
-        for write, *arguments in (end.send, [b"!"]), (end.send_file, b"!", 1), (pipe.write, b"!"):
+        for write, *arguments in (end.send, [b"!"]), (end.send_file, [b"!"], 1), (pipe.write, b"!"):
             try:
                 write(*arguments)
             except BrokenPipeError:

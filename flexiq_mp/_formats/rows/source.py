@@ -96,6 +96,10 @@ class RowSource(Source):
             self._rows_read += piece.length
         return self._piece is not None
 
+    def estimate_rest(self) -> int:
+        read = self.inputs.fraction_read()
+        return max(0, int(self._rows_read / read) - self.position) if read else 0
+
     def continue_at(self, position: int) -> None:
         if not all(map(os.path.isfile, self.inputs.paths)):
             super().continue_at(position)

@@ -62,11 +62,12 @@ class Channel:
         """Write what fits of the chunks, and return how many bytes, or raise `BlockingIOError`."""
         return _send(self._socket, chunks[:_MAX_CHUNKS] if USES_LINUX_CALLS else _clipped(chunks))
 
-    def send_file(self, header: bytes | bytearray | memoryview, descriptor: int) -> int:
-        """Send a header like `send`, and with its first byte a copy of the descriptor."""
+    def send_file(self, chunks: Sequence[bytes | bytearray | memoryview], descriptor: int) -> int:
+        """Do as `send`, and send with the first byte a copy of the descriptor."""
         rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(descriptor)
         try:
-            return _send(self._socket, [header], [rights])
+            # macOS takes a write with a descriptor only whole.
+            return _send(self._socket, chunks[: _MAX_CHUNKS if USES_LINUX_CALLS else 1], [rights])
         except OSError as error:
             if error.errno in _NO_ROOM_FOR_FILE:
                 raise TryLaterError(*error.args) from None

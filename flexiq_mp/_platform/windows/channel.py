@@ -152,8 +152,8 @@ class Channel:
                 break
         return self._outgoing.write(b"".join(views))
 
-    def send_file(self, header: bytes | bytearray | memoryview, descriptor: int) -> int:
-        """Send all of a header and a copy of the descriptor, or raise `BlockingIOError`."""
+    def send_file(self, chunks: Sequence[bytes | bytearray | memoryview], descriptor: int) -> int:
+        """Send all of the first chunk and a copy of the descriptor, or raise `BlockingIOError`."""
         if not self.is_writable():
             raise BlockingIOError
         process, file = _winapi.GetCurrentProcess(), msvcrt.get_osfhandle(descriptor)
@@ -165,8 +165,8 @@ class Channel:
             )
         except PermissionError:  # The peer is ending.
             raise BrokenPipeError from None
-        self._outgoing.write(bytes(header) + copy.to_bytes(TICKET_SIZE))
-        return len(header)
+        self._outgoing.write(bytes(chunks[0]) + copy.to_bytes(TICKET_SIZE))
+        return len(chunks[0])
 
     def receive(self) -> memoryview:
         """Read once. The view is empty at the end."""
