@@ -114,6 +114,8 @@ class ActiveRun:
             config = self.session.config
             request = Request((self, node), node.plan.options, self.partition_key)
             request.sizer.target, request.folds = config.batch_seconds, _folds_results(node)
+            if isinstance(node, FoldNode):
+                request.sizer.max_items = 1  # A fold task is a batch by itself.
             is_one_by_one = not (node.plan.folds or request.groups or request.demand.is_per_item)
             request.allows_gaps = self._allows_gaps and is_one_by_one
             if config.allows_trial and node.sealed and 1 < node.total <= sizing.MAX_TRIAL_ITEMS:

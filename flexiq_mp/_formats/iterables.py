@@ -20,7 +20,7 @@ from flexiq_mp.errors import OptionError, SerializationError
 
 _MAX_ITEMS = 65_536
 _MAX_LISTED = 262_144
-_MAX_BYTES = 1 << 20
+_MAX_BYTES = 4 << 20
 _HOLD_SECONDS = 0.02  # the longest that an item waits for others to fill its block
 _NOTHING = object()
 

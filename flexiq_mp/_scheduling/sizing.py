@@ -36,6 +36,7 @@ class BatchSizer:
     __slots__ = (
         "_seconds_spent",
         "bytes_per_item",
+        "max_items",
         "seconds_per_item",
         "target",
         "trial",
@@ -43,6 +44,7 @@ class BatchSizer:
 
     def __init__(self, target: float = TARGET_SECONDS) -> None:
         self.target = target
+        self.max_items = MAX_ITEMS
         self.seconds_per_item: float | None = None
         self.bytes_per_item = 1.0
         self.trial = 0  # the size of the trial batch, until it is sent
@@ -73,7 +75,7 @@ class BatchSizer:
         if self.seconds_per_item is None:
             return 1
         by_time = self._target_seconds(round_trip) / self.seconds_per_item
-        return max(1, int(min(by_time, self.max_bytes / self.bytes_per_item, MAX_ITEMS)))
+        return max(1, int(min(by_time, self.max_bytes / self.bytes_per_item, self.max_items)))
 
     def size(self, waiting: int, slots: int, round_trip: float) -> int:
         """Return the next batch's size. It shrinks near the end, so the slots finish together."""
