@@ -10,6 +10,8 @@ import pytest
 from support import note, notes, wait_for_file, wait_until
 
 import flexiq_mp as fq
+from flexiq_mp._coordinator.loop import Coordinator
+from flexiq_mp._scheduling import sizing
 
 
 def hold(_):
@@ -99,3 +101,28 @@ def test_a_request_that_waited_gives_instances_of_the_callers_class(busy):
     runs = [busy.submit_map(lambda _: Point(), [0]) for _ in range(20)]
     note("go")
     assert all(type(run.result()[0]) is Point for run in runs)
+
+
+def test_rows_that_come_while_the_slots_are_saturated_run_once_a_batch_ends(monkeypatch):
+    def quick_then_held(x):
+        if x:
+            hold(x)
+
+    def send_and_release(coordinator, command, session):
+        wait_until(lambda: coordinator._reactor._is_waiting and not coordinator._reactor._posted)
+        saturated.append(coordinator._engine.is_saturated)
+        send(coordinator, command, session)
+        note("go")
+
+    saturated, send = [], Coordinator.send_when_needed
+    monkeypatch.setattr(Coordinator, "send_when_needed", send_and_release)
+    monkeypatch.setattr(sizing, "_MIN_PATIENCE_SECONDS", 600)  # No batch is taken back,
+    monkeypatch.setattr(sizing.BatchSizer, "is_quick", lambda *_: True)  # and one always follows.
+    Path("in.csv").write_text("n\n" + "".join(f"{n}\n" for n in range(5_000)))
+    with fq.Executor(workers=1) as executor:
+        other = executor.submit_map(quick_then_held, range(40), priority=-1)
+        wait_for_file("held")
+        fq.map_csv(dict, "in.csv", "out.csv", executor=executor)
+        assert other.result() == [None] * 40
+    assert saturated[0]
+    assert Path("out.csv").read_text() == Path("in.csv").read_text()

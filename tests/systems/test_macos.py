@@ -1,6 +1,7 @@
 """The path that macOS takes, which Linux takes too with `FLEXIQ_MP_NO_LINUX_CALLS`."""
 
 import errno
+import itertools
 import os
 import socket
 from pathlib import Path
@@ -121,3 +122,27 @@ def test_two_gibibytes_are_written_in_pieces(ends, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "pwrite", pwrite)
         assert _platform.write_at(-1, huge, 5) == 5 + len(huge)
+
+
+@pytest.mark.parametrize("is_linux", [False, True])
+@pytest.mark.parametrize("most", [7, 16, 20, 32, 1_000])  # A header has 16 bytes.
+def test_each_descriptor_is_sent_once_however_writes_are_cut(ends, monkeypatch, is_linux, most):
+    def write_some(end, chunks, rights, flags):
+        if next(is_full):
+            raise BlockingIOError
+        descriptors.extend(rights)
+        return socket.socket.sendmsg(end, [b"".join(chunks)[:most]], rights, flags)
+
+    is_full, descriptors, received = itertools.cycle([True, False]), [], []
+    monkeypatch.setattr(channel, "USES_LINUX_CALLS", is_linux)
+    monkeypatch.setattr(MacosSocket, "sendmsg", write_some)
+    sender, receiver = map(Connection, ends)
+    messages = [[b"one", b"two"], [], [b"three"]]
+    for contents in messages:
+        sender.send(("x" * 100, [Blob.write([each]) for each in contents]))
+    while not sender.flush():
+        pass
+    while len(received) < len(messages):
+        received += receiver.receive()
+    assert [[blob.map() for blob in blobs] for _, blobs in received] == messages
+    assert {text for text, _ in received} == {"x" * 100} and len(descriptors) == 3
