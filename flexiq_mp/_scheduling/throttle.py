@@ -55,7 +55,7 @@ class Request:
         """Round a batch's size to whole blocks, or up to the end of one that it nearly ends."""
         ends = self.block_ends
         del ends[: bisect_right(ends, start)]
-        count = bisect_right(ends, start + size + size // 4)
+        count = bisect_right(ends, start + min(size + size // 4, self.sizer.max_items))
         return ends[count - 1] - start if count and not (self.groups or self.folds) else size
 
     def first_of(self, items: IndexSet, most: int) -> Span:
