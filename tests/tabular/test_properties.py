@@ -137,8 +137,11 @@ def written_by_csv(values, delimiter=","):
 @given(
     st.lists(texts, min_size=1, max_size=3).filter(any),
     st.dictionaries(st.integers(0, 4), texts | st.sampled_from(["=1", "-A1", None, True, -1e-9])),
+    st.sampled_from([0, 40]),
 )
-def test_a_row_with_changed_cells_is_written_as_any_other(cells, changes):
+def test_a_row_with_changed_cells_is_written_as_any_other(cells, changes, extra_width):
+    cells = cells + ["x"] * extra_width  # Wide rows have code of their own.
+    changes = {at + extra_width * (at > 2): value for at, value in changes.items()}
     layout = Layout(delimiter=",", trim=True, columns=[str(n) for n in range(len(cells))])
     changes = {str(position): value for position, value in changes.items()}
     task = RowTask(lambda row: row | changes, encode_options(",", None, True))

@@ -2,6 +2,9 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import compress, count
+from operator import is_not
+from sys import intern
 from textwrap import indent
 from typing import Any
 
@@ -89,7 +92,7 @@ class RowTask(_CsvAdapter):
         return _call_maker(tuple(rows.layout["columns"]), len(keys), mark)(
             self.fn,
             self._output,
-            list(keys),
+            [intern(key) if type(key) is str else key for key in keys],
             self._formatter.encoded_meta(keys, 1, 0),
             may_hold_formula("\n".join(rows.records)),
         )
@@ -136,6 +139,11 @@ elif type(v{0}) is not str or not v{0}.isalnum():
     is_suspect = is_suspect or may_hold_formula(v{0})
 """
 _CHANGED = "if v{0} is not c{0}:" + indent(_FORMATTED + "texts[{0}] = v{0}\n", " " * 4)
+_MAX_UNROLLED = 32  # The cases for a wider row would take longer to compile than they save.
+_CHANGED_IN_LOOP = """
+values = [*result.values()]
+for at in compress(count(), map(is_not, values, cells)):
+    v = values[at]""" + indent(_FORMATTED.format("") + "texts[at] = v\n", " " * 4)
 
 
 @functools.lru_cache(32)
@@ -144,18 +152,20 @@ def _call_maker(
 ) -> Callable[..., Callable[[Any], Output]]:
     """Compile the call for records with these columns. Names enter the code only through `repr`."""
     old, new = range(len(names)), range(len(names), result_width)
+    changed = "".join(map(_CHANGED.format, old)) if len(old) <= _MAX_UNROLLED else _CHANGED_IN_LOOP
     source = _CALL.format(
         cells=", ".join(f"c{at}" for at in old),
         filling="; ".join(f"row[{name!r}] = c{at}" for at, name in enumerate(names)),
         values=", ".join(f"v{at}" for at in range(result_width)),
         is_unchanged=" and ".join(f"v{at} is c{at}" for at in old),
-        changed=indent("".join(map(_CHANGED.format, old)), " " * 12),
+        changed=indent(changed, " " * 12),
         added=indent("".join(map(_FORMATTED.format, new)), " " * 8),
         tail="".join(f"{{mark}}{{v{at}}}" for at in new),
     )
-    used = Row, fit_cells, has_formula, join_cells, may_hold_formula
+    used = Row, compress, count, is_not, fit_cells, has_formula, join_cells, may_hold_formula
     scope: dict[str, Any] = {each.__name__: each for each in used}
     scope |= {"CELL_END": CELL_END, "NUMBERS": _NUMBERS, "__name__": __name__}
-    scope |= {"mark": mark, "width": len(names), "empty_row": dict.fromkeys(names, "")}
+    # Interned like the literals that look them up, names need no comparing.
+    scope |= {"mark": mark, "width": len(names), "empty_row": dict.fromkeys(map(intern, names), "")}
     exec(compile(source, __file__, "exec"), scope)  # Tracebacks leave out frames of our files.
     return scope["make"]  # type: ignore[no-any-return]

@@ -7,7 +7,7 @@ from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from flexiq_mp._formats.csv.cutting import RecordCutter
-from flexiq_mp._formats.csv.syntax import QUOTED, Splitter, Syntax
+from flexiq_mp._formats.csv.syntax import Splitter, Syntax
 from flexiq_mp._formats.files.text_rows import count_line_ends
 from flexiq_mp.errors import CsvError
 
@@ -21,6 +21,7 @@ MISSING = re.compile(
 )
 # What a column's name looks like, in contrast to a sentence or a setting.
 NAME = re.compile(r"#? ?(?:[^\s:=#]+(?: [^\s:=]+){0,2})?")
+_QUOTED = re.compile(r'"[^"]*"')
 
 
 class Sample(NamedTuple):
@@ -67,7 +68,7 @@ class DialectCandidate:
         self.delimiter = delimiter = cutter.delimiter
         self._trim, self._quoting = trim, cutter.quoting
         self._split = Syntax(delimiter, trim).cell_splitter()
-        self._unquoted = re.sub(QUOTED, "", sample.text) if cutter.quoting else sample.text
+        self._unquoted = _QUOTED.sub("", sample.text) if cutter.quoting else sample.text
         self._names = names
         rows = _sample_rows(sample, cutter, self._split)
         # The wrong delimiter can make a table, too, by taking the cells' quotes for stray ones.
@@ -290,7 +291,7 @@ def _sample_rows(sample: Sample, cutter: RecordCutter, split: Splitter) -> list[
 
 def _sample_row(record: str, split: Splitter, lines_above: int, follows_gap: bool) -> SampleRow:
     cells = [cell.strip() for cell in split(record)]
-    is_prose = len(cells) > 1 and re.sub(QUOTED, "", record).count(", ") == len(cells) - 1
+    is_prose = len(cells) > 1 and _QUOTED.sub("", record).count(", ") == len(cells) - 1
     is_comment = cells[0].startswith("# ") and record.lstrip().startswith("#")
     return SampleRow(lines_above, follows_gap, cells, extent_of(cells), is_prose, is_comment)
 
