@@ -17,7 +17,7 @@ def array_shape(obj: Any) -> Shape | None:
     """Describe an array, a NumPy scalar, a frame, a series or an index. Others give None."""
     kind = type(obj)
     if numpy := sys.modules.get("numpy"):
-        if kind in (numpy.ndarray, numpy.memmap):
+        if kind in {numpy.ndarray, numpy.memmap}:
             return _array(obj)
         if issubclass(kind, numpy.generic):
             return Shape("array scalar", [kind, _array(numpy.asarray(obj))])

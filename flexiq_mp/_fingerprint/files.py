@@ -48,7 +48,7 @@ def has_lost_content(view: Any, blank: dict[int, bool]) -> bool:
 def is_view(obj: Any) -> bool:
     """Whether `obj` is an array that does not own its memory."""
     numpy = sys.modules.get("numpy")
-    is_array = numpy is not None and type(obj) in (numpy.ndarray, numpy.memmap, numpy.recarray)
+    is_array = numpy is not None and type(obj) in {numpy.ndarray, numpy.memmap, numpy.recarray}
     return is_array and obj.base is not None
 
 

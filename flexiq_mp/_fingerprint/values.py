@@ -89,7 +89,7 @@ def value_shape(obj: Any) -> Shape:
         return Shape(kind.__name__, [sha256(data).digest()])
     if kind is ResultOf:  # A stored digest must not depend on where our class lives.
         return Shape("result of", [obj.name])
-    if kind in (MethodType, BuiltinMethodType):
+    if kind in {MethodType, BuiltinMethodType}:
         return _method(obj)
     if issubclass(kind, ModuleType):
         return Shape("module", [attributes(obj).get("__name__")])
@@ -119,7 +119,7 @@ def _container(obj: Any) -> Shape:
     if len(obj) >= _MIN_BULK_CONTAINER and (data := plain.encode(obj)) is not None:
         return Shape("plain", [sha256(data).digest()])
     children = list(chain.from_iterable(obj.items()) if kind is dict else obj)
-    return Shape(kind.__name__, children, ordered=kind not in (set, frozenset))
+    return Shape(kind.__name__, children, ordered=kind not in {set, frozenset})
 
 
 def _method(method: Any) -> Shape:

@@ -179,7 +179,7 @@ class IteratorSource(Source):
 
 def is_listed(items: object) -> TypeGuard[Sequence[Any]]:
     """Whether the items are all in memory, and can be counted."""
-    return type(items) in (list, tuple, range, Zipped) and not _is_endless(items)
+    return type(items) in {list, tuple, range, Zipped} and not _is_endless(items)
 
 
 def _is_endless(items: object) -> bool:

@@ -34,7 +34,7 @@ from flexiq_mp._world.watch import WorldWatch
 from flexiq_mp.errors import SerializationError
 
 _LARGEST_INLINE = 32 << 10
-_PLAIN_FUNCTIONS = FunctionType, BuiltinFunctionType
+_PLAIN_FUNCTIONS = frozenset({FunctionType, BuiltinFunctionType})
 _MAX_LARGE = 8
 _MAX_KNOWN = 64
 _MAX_WATCHES = 64  # Each call that brings a new class makes one, of all the run's classes.

@@ -66,7 +66,7 @@ def replace_references(value: Any, lookup: Callable[[ResultOf], Any]) -> Any:
     kind = type(value)
     if kind is ResultOf:
         return lookup(value)
-    if kind not in (list, tuple, dict):
+    if kind not in {list, tuple, dict}:
         return value
     members = list(value.values()) if kind is dict else value
     if {ResultOf, list, tuple, dict}.isdisjoint(map(type, members)):

@@ -126,7 +126,7 @@ class BlockWriter:
         if type(values[first]) is LargeSnapshot:
             return 1, values[first].payload
         pickler = self._new_pickler()
-        if type(values) in (range, array):
+        if type(values) in {range, array}:
             pickler.dump(values[first:stop])
             return stop - first, pickler.sink.block_payload()
         try:

@@ -98,7 +98,7 @@ class Search:
         else:
             is_open = (
                 is_users
-                or kind in (staticmethod, classmethod, property)
+                or kind in {staticmethod, classmethod, property}
                 or module.startswith(_OPEN_MODULES)
                 or _is_torch_container(kind)
             )

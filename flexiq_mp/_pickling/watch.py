@@ -141,7 +141,7 @@ class Watch:
             return self._add_container(keys, dict.values(obj)) + _own_dict(obj)
         if kind is tuple or kind is frozenset:
             return list(obj) if len(obj) <= MAX_LENGTH else []
-        if kind in (list, set, deque):
+        if kind in {list, set, deque}:
             return self._add_container(obj)
         if self._add_contents(obj):
             return []

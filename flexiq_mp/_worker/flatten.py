@@ -34,7 +34,7 @@ class Flattener:
 
     def freeze(self, values: Any) -> list[Any]:
         """Take a child's values as they are now, or raise if it returned something else."""
-        is_sequence = type(values) in (list, tuple, range)
+        is_sequence = type(values) in {list, tuple, range}
         if not is_sequence and not is_list_like(values := awaited(values)):
             raise WorkflowError(
                 f"{self._step!r} has flatten=True, so each child must return a list or yield its"

@@ -67,7 +67,7 @@ def user_members() -> Iterator[tuple[str, Any]]:
             if is_user_module(cls.__module__):
                 members += vars(cls).items()
         for name, value in members:
-            if type(value) in (staticmethod, classmethod, property):
+            if type(value) in {staticmethod, classmethod, property}:
                 value = value.fget if type(value) is property else value.__func__
             yield name, value
 
@@ -95,7 +95,7 @@ def _variables_read(cached: Any) -> set[Place] | None:
             return {place[:2] for place in reach.bound}
         for value in found.values():
             members = value.values() if type(value) is dict else value
-            is_small = type(value) in (dict, list, tuple) and len(value) <= _MAX_MEMBERS
+            is_small = type(value) in {dict, list, tuple} and len(value) <= _MAX_MEMBERS
             for each in members if is_small else [value]:
                 is_code = inspect.isfunction(each) or isinstance(each, type | CachedFunction)
                 reach.visit(each if is_code else type(each))

@@ -34,7 +34,7 @@ class Fillers:
             elif type(value) is dict and len(value) <= _MAX_MEMBERS:
                 members = list(value.values())
             for each in members:
-                if type(each) in (FunctionType, CachedFunction):
+                if type(each) in {FunctionType, CachedFunction}:
                     functions = each, getattr(each, "__wrapped__", None)
                     self._by_name[name] += [
                         f.__code__ for f in functions if type(f) is FunctionType

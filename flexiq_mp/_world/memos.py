@@ -89,7 +89,7 @@ def _is_filled(place: Place) -> bool:
 
 
 def _is_empty(value: Any) -> bool:
-    return value is None or (type(value) in (bool, list, dict, set, defaultdict) and not value)
+    return value is None or (type(value) in {bool, list, dict, set, defaultdict} and not value)
 
 
 def _names_of(place: Place) -> list[str]:

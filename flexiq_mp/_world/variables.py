@@ -256,7 +256,7 @@ class VariableWriter:
     def _is_shared(self, obj: Any) -> bool:
         """Whether it matters that two values hold this one object, and not two copies."""
         kind: Any = type(obj)
-        if kind in (str, tuple, list, dict):  # nearly all of a large table
+        if kind in {str, tuple, list, dict}:  # nearly all of a large table
             return kind.__hash__ is None
         if kind is object or _shares_nothing(obj) or id(obj) in self._registry.homes.get(kind, ()):
             return False
@@ -290,7 +290,7 @@ def parts_of(value: Any) -> Mapping[Any, Any] | None:
     """The entries or attributes of a container. A library's object is never taken apart."""
     kind = type(value)
     parts: Mapping[Any, Any]
-    if kind in (list, tuple):
+    if kind in {list, tuple}:
         parts = dict(enumerate(value))
     elif isinstance(value, dict):
         parts = dict(dict.items(value))

@@ -179,3 +179,23 @@ def test_the_first_future_that_reads_the_directory_or_environment_sees_it_as_it_
                 print(executor.submit(fn).result())
     """)
     assert out == "set\n['b']\nread\n"
+
+
+@pytest.mark.parametrize("comparison", ["cls.symbol == other.symbol", "'an expression'"])
+def test_a_metaclass_may_give_equality_another_meaning(comparison):
+    out, _ = run_script(f"""
+        import flexiq_mp as fq
+        class Unit(type):
+            __hash__ = type.__hash__
+            def __eq__(cls, other): return cls is other or {comparison}
+        class Metres(metaclass=Unit):
+            symbol = "m"
+            def __init__(self, n): self.n = n
+        steps = {{"first": [Metres(1)]}}
+        def walk(start): return Metres(start.n + steps["first"][0].n)
+        for options in ({{}}, dict(run_id="walks", on_change="restart")):
+            for step in (1, 2):
+                steps["first"][0].n = step
+                print(fq.map(walk, [Metres(10)], store="s.db", **options)[0].n)
+    """)
+    assert out.split() == ["11", "12"] * 2

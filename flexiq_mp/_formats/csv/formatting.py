@@ -61,7 +61,7 @@ def quote_lone_cells(lines: bytes) -> bytes:
 def has_formula(values: Iterable[object]) -> bool:
     """Whether any value must be escaped, or quoted because of a formula inside it."""
     for value in values:
-        if type(value) in (int, float) or value is None:
+        if type(value) in {int, float} or value is None:
             continue
         text = value if isinstance(value, str) else str(value)
         if is_formula(text) or hides_formula(text):

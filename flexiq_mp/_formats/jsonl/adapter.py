@@ -79,7 +79,7 @@ class JsonTask(Adapter):
                 import json
 
                 return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")
-        if value is None or kind in (int, float, bool, Decimal):
+        if value is None or kind in {int, float, bool, Decimal}:
             return bytes(self._encode(value))
         if isinstance(value, Mapping):
             pairs = [self._key(key) + b":" + self._exact(each) for key, each in value.items()]

@@ -63,7 +63,7 @@ def _is_same(given: Any, read: Any) -> bool:
     if type(read) is dict:
         is_like = type(given) is dict and given.keys() <= read.keys()
         return is_like and all(_is_same(given.get(key), each) for key, each in read.items())
-    if type(read) in (list, tuple):
+    if type(read) in {list, tuple}:
         given = list(given.items()) if type(given) is dict else given  # for a map
         is_like = family_of(given.__class__) == "list" and len(given) == len(read)
         return is_like and all(map(_is_same, given, read))
