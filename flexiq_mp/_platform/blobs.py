@@ -35,6 +35,8 @@ class _File:
     Other processes share its position, so it is read and written only by offset.
     """
 
+    fd = -1  # if Ctrl-C cuts `__init__` short
+
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.reserved = _PAGE  # in a shared file; so a blob at offset 0 has its file to itself
@@ -42,8 +44,9 @@ class _File:
 
     # The defaults outlast the module's globals at exit.
     def __del__(self, close: Any = os.close, forget: Any = _descriptors.discard) -> None:
-        forget(self.fd)
-        close(self.fd)
+        if self.fd >= 0:
+            forget(self.fd)
+            close(self.fd)
 
 
 class _Overflow:

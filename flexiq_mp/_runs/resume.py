@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-import pickle
 import sys
-import tempfile
 from collections.abc import Sequence
-from typing import IO
+from contextlib import closing
 
 from flexiq_mp._display.text import pluralize, print_notice
 from flexiq_mp._formats.base import Source
+from flexiq_mp._formats.spilled_list import SpilledList
 from flexiq_mp._model.fold_tree import FOLD
 from flexiq_mp._model.payloads import Payload
 from flexiq_mp._model.ranges import count_in
@@ -39,6 +38,7 @@ from flexiq_mp._store.transaction import Transaction
 from flexiq_mp.errors import RunMismatchError
 
 _MAX_POSTPONED_IN_MEMORY = 16 << 20
+_Replacements = SpilledList[tuple[ItemChunk, bool]]
 
 
 class Resumer:
@@ -224,13 +224,11 @@ class Resumer:
         node = self._stored.nodes[0]
         if not self._starts_afresh:
             source.follow(self._old_fingerprint)
-        with tempfile.SpooledTemporaryFile(_MAX_POSTPONED_IN_MEMORY) as replacements:
+        with closing(_Replacements(_MAX_POSTPONED_IN_MEMORY)) as replacements:
             same, pending = self._compare_items(source, replacements)
             stale = self._stale(node, same)
-            end = replacements.tell()
-            replacements.seek(0)
-            while replacements.tell() < end:
-                self._claim.write(runs.replace_items, *pickle.load(replacements))
+            for replacement in replacements:
+                self._claim.write(runs.replace_items, *replacement)
         is_other = same < node.progress.total or pending is not None or self._starts_afresh
         is_open = is_other or not node.progress.sealed or source.has_more()
 
@@ -260,7 +258,7 @@ class Resumer:
             self._report()
 
     def _compare_items(
-        self, source: Source, replacements: IO[bytes]
+        self, source: Source, replacements: _Replacements
     ) -> tuple[int, ItemChunk | None]:
         """Return how many items at the start are the stored ones, and any read beyond those.
 
@@ -281,7 +279,7 @@ class Resumer:
             elif self._starts_afresh or self._form(old=True) != self._form(old=False):
                 pass
             elif old.payload.lost:  # Nothing shows that these items gave the stored results.
-                pickle.dump((chunk._replace(fingerprint={}), False), replacements)
+                replacements.add((chunk._replace(fingerprint={}), False))
                 continue
             elif not is_same and (
                 changed := differences.changed_items(self._serializer, old, chunk.blocks)
@@ -291,7 +289,7 @@ class Resumer:
                 if chunk.lines and is_same:
                     self._lines[at] = chunk.lines[0]
                 elif chunk.lines:  # The same rows may lie on other lines, or in other files.
-                    pickle.dump((chunk._replace(fingerprint={}), True), replacements)
+                    replacements.add((chunk._replace(fingerprint={}), True))
                 continue
             return at, chunk
         if node.progress.sealed and not self._starts_afresh and source.has_more():

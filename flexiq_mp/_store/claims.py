@@ -102,7 +102,7 @@ class Claim:
 
     # The default outlasts the module's globals at exit, when the system drops the locks anyway.
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():
+        if not is_finalizing() and hasattr(self, "_token"):  # Ctrl-C may cut `__init__` short.
             self.release()
 
 

@@ -28,10 +28,11 @@ class RunLocks:
     A temporary store has no `path`, as no other process can reach it.
     """
 
+    _descriptor: int | None = None  # also if Ctrl-C cuts `__init__` short
+
     def __init__(self, path: str | None = None) -> None:
         self._path = path
         self._claims: dict[int, object] = {}
-        self._descriptor: int | None = None
         self._renew_at = 0.0
 
     @staticmethod
@@ -98,7 +99,7 @@ class RunLocks:
     # The default outlasts the module's globals at exit.
     def reset_after_fork(self, close: Callable[[int], None] = os.close) -> None:
         """Forget all claims and close the file, which leaves a parent's locks in place."""
-        self._claims.clear()
+        self._claims = {}
         if (descriptor := self._descriptor) is not None:
             self._descriptor = None
             close(descriptor)

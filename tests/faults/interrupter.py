@@ -53,6 +53,11 @@ def is_interrupted(call, after):
         cancel()
     except KeyboardInterrupt:
         return True
+    except RuntimeError as error:
+        # Python 3.11 itself wraps an interrupt that strikes while an import defines a class.
+        if "__set_name__" in str(error) and error.__cause__ in raised:
+            return True
+        raise
     if raised:
         raise AssertionError("the interrupt was swallowed") from raised[0]
     assert results == EXPECTED

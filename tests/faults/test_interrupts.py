@@ -1,5 +1,7 @@
 """KeyboardInterrupt at any moment of a call."""
 
+import importlib
+import sys
 from pathlib import Path
 
 import pytest
@@ -20,6 +22,21 @@ def test_the_next_call_works_wherever_an_interrupt_struck(how, store):
     assert from_list > 0 and from_iterator > 0
     assert "Traceback" not in err, err
     assert store != "durable" or kit.is_intact(".flexiq_mp/store.db")
+
+
+def test_every_finalizer_copes_with_an_object_that_an_interrupt_left_half_built():
+    root = Path(fq.__file__).parent
+    other_system = "posix" if sys.platform == "win32" else "windows"
+    modules = [
+        importlib.import_module(".".join(path.relative_to(root.parent).with_suffix("").parts))
+        for path in root.rglob("*.py")
+        if other_system not in path.relative_to(root).parts and b" __del__" in path.read_bytes()
+    ]
+    values = [value for module in modules for value in vars(module).values()]
+    classes = {each for each in values if isinstance(each, type) and "__del__" in vars(each)}
+    assert len(classes) >= 5
+    for each in classes:
+        each.__new__(each).__del__()
 
 
 def test_an_imap_resumes_while_a_traceback_still_holds_the_interrupted_one():

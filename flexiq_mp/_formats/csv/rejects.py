@@ -5,7 +5,7 @@ from typing import Any
 
 from flexiq_mp._formats.csv.formatting import format_header, format_line
 from flexiq_mp._formats.files.output import Target
-from flexiq_mp._formats.files.waiting_rows import WaitingRows
+from flexiq_mp._formats.spilled_list import SpilledList
 
 
 class CsvRejects:
@@ -19,7 +19,7 @@ class CsvRejects:
         self._delimiter = delimiter
         self._is_uniform = is_uniform
         self._columns: dict[str, None] = {}
-        self._waiting = WaitingRows()
+        self._waiting = SpilledList[Mapping[str, Any]]()
 
     def add(self, row: Mapping[str, Any]) -> None:
         is_first = not self._columns

@@ -14,10 +14,10 @@ import pyarrow as pa
 from flexiq_mp._formats.files.contracts import Options
 from flexiq_mp._formats.files.output import Target
 from flexiq_mp._formats.files.suffixes import compression_of
-from flexiq_mp._formats.files.waiting_rows import WaitingRows
 from flexiq_mp._formats.parquet.reading import Cursor, ParquetReader
 from flexiq_mp._formats.parquet.spool import check_writable
 from flexiq_mp._formats.parquet.writing import ParquetWriter
+from flexiq_mp._formats.spilled_list import SpilledList
 from flexiq_mp.errors import OptionError, RowsError
 
 _REJECTS_AT_ONCE = 256
@@ -68,7 +68,7 @@ class ParquetRejects:
 
     def __init__(self, target: Target, sources: Iterable[Cursor]) -> None:
         self._target, self._sources = target, sources
-        self._waiting = WaitingRows()
+        self._waiting = SpilledList[dict[str, Any]]()
 
     def add(self, row: Mapping[str, Any]) -> None:
         self._waiting.add({_as_text(name): value for name, value in row.items()})

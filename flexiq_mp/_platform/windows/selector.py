@@ -25,12 +25,15 @@ _ANY_ADDRESS = 4  # `_overlapped` takes a packet without an address for an error
 class _Port:
     """A completion port, which closes with this object, so that a late `wake` is safe."""
 
+    handle = 0  # if Ctrl-C cuts `__init__` short
+
     def __init__(self) -> None:
         self.handle = _overlapped.CreateIoCompletionPort(_overlapped.INVALID_HANDLE_VALUE, 0, 0, 1)
 
     # The default outlasts the module's globals at exit.
     def __del__(self, close: Any = _winapi.CloseHandle) -> None:
-        close(self.handle)
+        if self.handle:
+            close(self.handle)
 
 
 class Selector(selectors._BaseSelectorImpl):
