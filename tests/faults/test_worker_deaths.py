@@ -74,9 +74,9 @@ def test_a_worker_killed_halfway_through_a_report_charges_nothing(size):
         from flexiq_mp._ipc.connection import Connection
 
         def send_all_but_the_end(link):
-            chunks, blob = link._outgoing.pop()
-            frame = b"".join(chunks)
-            link._outgoing.append(([frame[: len(frame) // 2]], blob))
+            (header, *rest), blob = link._outgoing.pop()
+            frame = b"".join(rest)
+            link._outgoing.append(([header, frame[: len(frame) // 2]], blob))
             flush(link)
             kill()
 
