@@ -76,6 +76,14 @@ install_libraries() {
 import _winapi, os, sys
 
 vars(_winapi).pop("CopyFile2", None)  # Wine 8 lacks it, and `shutil.copy2` would crash.
+
+
+# Wine ends a thread that is writing over 64 KB to a pipe when psutil reads its process's memory.
+def write_some(handle, data, overlapped=False, write=_winapi.WriteFile):
+    return write(handle, data if overlapped else data[:60_000], overlapped)
+
+
+_winapi.WriteFile = write_some
 sys.path.append(os.environ["WINE_CHECKOUT"])
 PYTHON
     mv "$python/Lib/sitecustomize."{new,py} # in one step, as another checkout may be reading it
