@@ -7,6 +7,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Collection, Iterable, Set
+from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from flexiq_mp._model.payloads import Payload
@@ -99,6 +100,9 @@ class World:
         self._reach: Reach | None = None
         self._digests: dict[Place, bytes | str] = {}
         self._objects: set[Place] = set()
+        self._given: set[CodeType] = set()  # of the functions that the call's own pickles hold
+        self._arguments: dict[Place, str] = {}
+        self._token = ""
 
     def take(self) -> dict[str, Payload]:
         """The definitions for all that is new since the last call."""
@@ -110,7 +114,9 @@ class World:
             part.settings.update({n: self._pickle(n, each) for n, each in self.settings.items()})
             part.plugins.extend(sorted(filter(sys.modules.get, settings.ALL_PLUGINS)))
         if self._may_reach_modules():
+            self._given.update(each.__code__ for each in self.met if type(each) is FunctionType)
             large = self._add_variables(part)
+            self._add_arguments(part)
             self._add_sources(part)
             self._add_command_line(part)
         self.met.clear()
@@ -265,6 +271,16 @@ class World:
         part.outlines.extend(writer.outlines)
         part.unsent.extend(writer.describe_unsent([code for _, code in reach.code]))
         return writer.large
+
+    def _add_arguments(self, part: Part) -> None:
+        """Add what has changed about the arguments from which tasks may fill memos."""
+        if self._reach and self.variables:
+            from flexiq_mp._world.arguments import describe
+
+            self._token = self._token or os.urandom(16).hex()
+            now = describe(self._reach, self.variables, self._given, self._token)
+            part.arguments.update(now.items() - self._arguments.items())
+            self._arguments = now
 
     def _add_object(self, reach: Reach, home: tuple[str, str]) -> None:
         """Send the attributes of an object that travels by reference."""

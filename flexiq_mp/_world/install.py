@@ -80,6 +80,7 @@ class Installer:
             self._caches.clear_all()
         self._versions |= {place: object() for place in changed}
         self.memos.check(self._inputs(wanted, environment))
+        self.memos.check_arguments(world.arguments)
         differing = [each.place for each in world.unsent if unsent.differs(each)]
         differing += self._unloadable.intersection(wanted)
         # Of a container and its parts, only the container.

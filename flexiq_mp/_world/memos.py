@@ -2,14 +2,14 @@
 
 A *memo* is a variable, attribute or entry that is None, False or empty in the caller, and that code
 tests and then fills, as in `if _model is None: _model = load(PATH)`. A caller who resets one leaves
-no trace, so a change to `PATH` stands for that. The worker is then replaced: to reset a memo in
-place would put it out of step with whatever else its filling did.
+no trace, so a change to `PATH` stands for that, and so do other `arguments`. The worker is then
+replaced: to reset a memo in place would put it out of step with whatever else its filling did.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from flexiq_mp._world import places, settings
@@ -34,6 +34,7 @@ class Memos:
         self.are_stale = False  # Then only a new process gives the caller's answer.
         self._empty: dict[Place, list[Place]] = {}  # by variable
         self._inputs: dict[Place, Inputs] = {}
+        self._arguments: dict[Place, str] = {}  # by memo
 
     def watch(self, variable: Place) -> None:
         """Take a variable that has just got the caller's value."""
@@ -43,6 +44,13 @@ class Memos:
         """Stop watching what is filled now, as by an initializer, whose values win."""
         for empty in self._empty.values():
             empty[:] = [place for place in empty if not _is_filled(place)]
+
+    def check_arguments(self, arguments: Mapping[Place, str]) -> None:
+        """Compare the arguments that a run may fill memos from with those that did."""
+        if other := {p for p, each in arguments.items() if self._arguments.get(p) != each}:
+            watched = (place for empty in self._empty.values() for place in empty)
+            self.are_stale |= any(map(_is_filled, other.intersection(watched)))
+            self._arguments |= arguments
 
     def check(self, now: Inputs) -> None:
         """Compare the inputs of a run with those of the memos that it reaches."""
@@ -75,13 +83,18 @@ def empty_places(place: Place, value: Any, depth: int = _MAX_DEPTH) -> Iterator[
 def may_depend(memos: Iterable[Place], changed: Iterable[Place], words: Iterable[str] = ()) -> bool:
     """Whether code may fill one of these places from a changed one, or by one of these words."""
     names = {*words, *(name for place in changed for name in _names_of(place))}
-    memo_names = {name for place in memos for name in _names_of(place)[-1:]}
+    memo_names = set(filter(None, map(name_in_code, memos)))
     if not (names and memo_names):
         return False
     from flexiq_mp._world.fillers import Fillers
 
     fillers = Fillers()
     return any(names & fillers.names_behind(memo) for memo in memo_names)
+
+
+def name_in_code(memo: Place) -> str:
+    """The last word by which code gets to a memo, or "" if there is none."""
+    return "".join(_names_of(memo)[-1:])
 
 
 def _is_filled(place: Place) -> bool:

@@ -66,10 +66,11 @@ class Part(NamedTuple):
     unsent: list[Unsent]
     settings: dict[str, bytes]  # by library, a pickle of the options that are not at their defaults
     plugins: list[str]
+    arguments: dict[Place, str]  # by memo, a digest of those that tasks may fill it from
 
     @classmethod
     def empty(cls) -> Self:
-        return cls({}, [], [], [], {}, [])
+        return cls({}, [], [], [], {}, [], {})
 
 
 def part_number(name: str) -> int | None:
@@ -81,7 +82,7 @@ def part_number(name: str) -> int | None:
 def encode(part: Part) -> Payload:
     sources = {name: tuple(source) for name, source in part.sources.items()}
     records = [[*map(tuple, each)] for each in (part.variables, part.outlines, part.unsent)]
-    plain: Any = sources, *records, part.settings, part.plugins
+    plain: Any = sources, *records, part.settings, part.plugins, part.arguments
     data = marshal.dumps(plain, _MARSHAL_VERSION)
     return Payload(data) if len(data) <= _MAX_INLINE_BYTES else Payload(b"", Blob.write([data]))
 
@@ -89,7 +90,7 @@ def encode(part: Part) -> Payload:
 def decode(payload: Payload) -> Part:
     require_intact(payload)
     plain = marshal.loads(payload.blob.map() if payload.blob else payload.data)
-    sources, variables, outlines, unsent, settings, plugins = plain
+    sources, variables, outlines, unsent, settings, plugins, arguments = plain
     return Part(
         {name: ModuleSource(*source) for name, source in sources.items()},
         [Variables(*each) for each in variables],
@@ -97,6 +98,7 @@ def decode(payload: Payload) -> Part:
         [Unsent(*each) for each in unsent],
         settings,
         plugins,
+        arguments,
     )
 
 
@@ -122,4 +124,5 @@ def merge(parts: Iterable[Part]) -> Part:
             merged.settings.clear()
         merged.settings.update(part.settings)
         merged.plugins.extend(part.plugins)
+        merged.arguments.update(part.arguments)
     return merged

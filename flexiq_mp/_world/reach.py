@@ -48,6 +48,8 @@ class Reach:
         self.imported_late: set[str] = set()  # loaded modules that those statements name
         self.names: set[str] = set()  # of all the globals and attributes in the code
         self.code: list[tuple[str, CodeType]] = []  # of the modules, with their names
+        # The user's other code, with its function if there is only one.
+        self.script: dict[CodeType, FunctionType | None] = {}
         self.classes: list[type] = []
         self._visited: dict[object, object] = {}  # The values keep the ids in the keys unique.
         self._named_only: list[tuple[Place, dict[str, Any]]] = []
@@ -185,6 +187,8 @@ class Reach:
         module = _user_name(home) if attributes(home) is namespace else None
         if not module and not is_user_file(code.co_filename):
             return False
+        if not module and self.script.setdefault(code, function) is not function:
+            self.script[code] = None
         if not self._is_new((id(code), id(namespace)), (code, namespace)):
             return True
         reading, names = read(code), _names_in(code)

@@ -249,3 +249,128 @@ def test_what_a_tasks_import_registered_is_no_memo(project, statement):
         """,
         plugin="import lib; lib.register('fast')",
     )
+
+
+GETTER = """
+        def get(path="default", device=None):
+            global MODEL
+            if MODEL is None:
+                MODEL = path
+            return MODEL
+        def predict(x, path="default"): return get(device=x, path=path)
+        def from_item(item): return get(item["path"])
+        def first(_): return get("a")
+        def second(_): return get("b")
+        def own_filler(_):
+            global MODEL
+            if MODEL is None:
+                MODEL = "own"
+            return MODEL
+        def look_up(key, path):
+            if key not in TABLE:
+                TABLE[key] = key, path
+            return TABLE[key]
+        def by_local(key, path):
+            found = TABLE.get(key)
+            if found is None:
+                found = TABLE[key] = path
+            return found
+        def by_error(key, path):
+            try:
+                return TABLE[key]
+            except KeyError:
+                TABLE[key] = path
+            return TABLE[key]
+        def on_one_line(_, path):
+            global MODEL
+            MODEL = MODEL or path
+            return MODEL
+        def with_options(_, **options): return get(**options)
+        class Predictor:
+            def __init__(self, path): self.path = path
+            def __call__(self, _):
+                if Holder.shared is None:
+                    Holder.shared = self.path
+                return Holder.shared
+        TABLE = {}
+"""
+
+
+def test_a_memo_follows_the_arguments_that_it_was_filled_from(project):
+    project(
+        """
+        import argparse, functools
+        import lib
+        from lib import get as renamed
+        def closure(path): return lambda _: lib.get(path)
+        def fills_it_here(_):
+            if lib.MODEL is None:
+                lib.MODEL = PATH
+            return lib.MODEL
+        def check(task, item=0, **kwargs):
+            got = fq.map(task, [item], workers=1, kwargs=kwargs)
+            assert got == [task(item, **kwargs)], (task, PATH, got)
+            lib.reset()
+            lib.TABLE.clear()
+        options = argparse.Namespace()
+        for call in [
+            lambda: check(lambda _: lib.get(PATH)),
+            lambda: check(lambda x: lib.predict(x, options.path)),
+            lambda: check(lambda x: lib.get(os.environ["MODEL"])),
+            lambda: check(lambda x: renamed(PATH)),
+            lambda: check(lambda path: lib.get(path), PATH),
+            lambda: check(closure(PATH)),
+            lambda: check(fills_it_here),
+            lambda: check(lib.predict, path=PATH),
+            lambda: check(functools.partial(lib.on_one_line, path=PATH)),
+            lambda: check(lib.with_options, path=PATH),
+            lambda: check(lib.from_item, {"path": PATH}),
+            lambda: check(lib.look_up, path=PATH),
+            lambda: check(lib.by_local, path=PATH),
+            lambda: check(lib.by_error, path=PATH),
+            lambda: check(lib.Predictor(PATH)),
+        ]:
+            for PATH in "ab":
+                options.path = os.environ["MODEL"] = PATH
+                call()
+        for task in lambda _: lib.get("c"), lambda _: lib.get(), lib.first, lib.second:
+            check(task)
+        check(lib.own_filler)
+        with fq.Executor(workers=1) as executor:
+            for task, expected in (lib.first, "a"), (lib.second, "b"):
+                assert executor.submit(task, 0).result() == expected
+        """,
+        lib=LIB + GETTER,
+    )
+
+
+def test_a_worker_stays_while_its_memos_have_the_same_arguments(project):
+    project(
+        """
+        import lib
+        def workers(*tasks, **options):
+            return {fq.map(task, [n], workers=1, **options)[0][0] for n, task in enumerate(tasks)}
+        PATH = "a"
+        def by_global(x): return os.getpid(), lib.predict(x, PATH)
+        def alike(x): return os.getpid(), lib.predict(-x, PATH)
+        assert len(workers(by_global, by_global, alike)) == 1
+        by_default = lambda x: (os.getpid(), lib.get()), lambda x: (os.getpid(), lib.get(device=x))
+        assert len(workers(*by_default)) == 1
+        assert len(workers(lambda x: (os.getpid(), lib.first(x)), lib.early, lib.early)) == 1
+        assert len(workers(lib.keyed, lib.keyed)) == 1
+        """,
+        lib=LIB
+        + GETTER
+        + """
+        def keyed(x, y=1):
+            key = x, y
+            if key not in TABLE:
+                TABLE[key] = os.getpid(), x * y
+            return TABLE[key]
+        def early(x):
+            if ROWS:
+                return os.getpid(), x
+            ROWS.append(1)
+            return os.getpid(), x
+        """,
+    )
