@@ -30,6 +30,7 @@ from flexiq_mp._pickling.watch import Watch
 from flexiq_mp._runs.environment import current_environment, current_settings
 from flexiq_mp._worker.calls import call_after, call_with
 from flexiq_mp._world.capture import CallerSerializer
+from flexiq_mp._world.settings import CACHED_RESULTS
 from flexiq_mp._world.watch import WorldWatch
 from flexiq_mp.errors import SerializationError
 
@@ -43,6 +44,7 @@ _MAX_VOLATILE_SECONDS = 1.0  # between two of those changes
 
 # For classes and functions: how many runs each has ended in quick succession, and when the last.
 _changes: WeakKeyDictionary[Any, tuple[int, float]] = WeakKeyDictionary()
+_missed_results = 0  # how many runs in a row began with outdated cached results
 
 
 class _Shipped(NamedTuple):
@@ -200,9 +202,15 @@ class FunctionCache:
         return bool(self._watched) and self._definitions.has_changed()
 
     def missed_a_change(self) -> bool:
-        """Whether the last call is the first to read the environment, and that has changed."""
+        """Whether the last call is the first to need a part of the context that has changed."""
+        global _missed_results
         self.has_grown = False
-        return self._world_watch.has_environment_changed()
+        given = self._context.facts.get("cached results", {})
+        has_all = not self._world.cached or given.keys() == CACHED_RESULTS.keys()
+        # Not for ever, since another thread may keep changing a result.
+        _missed_results = 0 if has_all else _missed_results + 1
+        is_missing = 0 < _missed_results <= _MIN_VOLATILE_CHANGES
+        return is_missing or self._world_watch.has_environment_changed()
 
     def forget(self) -> None:
         self._known = {}

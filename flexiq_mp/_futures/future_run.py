@@ -90,6 +90,8 @@ class FutureRun:
                 return None
             self._cut_unsent()
             blocks = self.function_cache.blocks(fn, calls, self._cut)
+            if self.function_cache.has_grown and self.function_cache.missed_a_change():
+                return None
             futures = [self._new_future(index) for index in range(self._cut, blocks[-1].stop)]
             self.session.events.put(Wake())
             self._blocks, self._cut = self._blocks + blocks, blocks[-1].stop

@@ -8,6 +8,8 @@ from typing import Any, cast
 
 from flexiq_mp._platform import LIBRARY_FOLDERS, PACKAGE_FOLDER
 
+CachedFunction = type(functools.cache(len))
+
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _NOT_THE_USERS = tuple(map(os.path.normcase, (*LIBRARY_FOLDERS, PACKAGE_FOLDER)))
 

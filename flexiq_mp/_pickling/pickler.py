@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copyreg
-import functools
 import operator
 import pickle
 import sys
@@ -23,7 +22,7 @@ from flexiq_mp._pickling.by_value import (
     type_forms,
 )
 from flexiq_mp._pickling.layout import PickleBuffers, SizeLimitReached
-from flexiq_mp._pickling.origins import is_user_module
+from flexiq_mp._pickling.origins import CachedFunction, is_user_module
 from flexiq_mp._pickling.random_states import family_of
 from flexiq_mp._pickling.reading import PICKLING_ERRORS
 from flexiq_mp._pickling.reconstructors import ReconstructorCall, Reduction, rebuild, refill
@@ -38,7 +37,6 @@ from flexiq_mp._pickling.registry import (
 )
 
 _MAX_KEPT_TYPES = 256  # a task may make a new class for every item
-_CachedFunction = type(functools.cache(len))
 
 
 class LargeSnapshot:
@@ -104,7 +102,7 @@ class Pickler(pickle.Pickler):
         registered = copyreg.dispatch_table.get(kind)
         if registered and not str(getattr(registered, "__module__", "")).startswith("tblib."):
             return None
-        if kind is _CachedFunction:
+        if kind is CachedFunction:
             return type(self)._reduce_cached
         if module_objects.has_instances_in_modules(self.registry, kind):
             return type(self)._reduce_module_object
@@ -150,6 +148,7 @@ class Pickler(pickle.Pickler):
             return functions.reduce_cached(cached)
         if self._is_imported(cached):
             return NotImplemented
+        self.registry.meet(cached)
         # By name, so that all the run's code shares one cache.
         return self._by_name(cached, name_of(cached)) or functions.reduce_cached(cached)
 

@@ -23,6 +23,7 @@ from flexiq_mp._world.parts import ModuleSource, Part, Place
 from flexiq_mp._world.settings import Options
 
 if TYPE_CHECKING:
+    from flexiq_mp._world.cached_results import Results
     from flexiq_mp._world.install import Installer
 
 _TABLE = settings.TABLE | settings.LOCAL_TABLE
@@ -30,6 +31,10 @@ _DEFAULT: Any = object()
 _DIFFERS = (
     "{} cannot be copied to workers, and the one that their import makes differs from yours."
     " Tasks use theirs: set it up in an initializer, as in Executor(initializer=...)"
+)
+_OTHER_RESULT = (
+    "The cached result of {} differs from the one that workers make, and tasks use theirs. If you"
+    " changed it, make that change in an initializer, as in Executor(initializer=...)"
 )
 
 
@@ -58,6 +63,9 @@ class WorkerEnvironment:
         self._installer: Installer | None = None
         self._awaited: set[str] = set()
         self._differing: list[Place] = []
+        self._results: Results | None = None
+        self._other_results: list[tuple[str, str]] = []
+        self._has_run_tasks = False
         self._released_directory = ""
         self.release_directory()
 
@@ -82,7 +90,7 @@ class WorkerEnvironment:
         """Adopt a run's directory, environment and sources. False if only a new process could."""
         before, self._context, self._world = self._context, context, world
         is_used, self._is_used = self._is_used, True
-        old = self._environment
+        old, self._has_run_tasks = self._environment, is_used
         if context is not before or self._by_imports or any(self._by_initializer):
             self._environment = self._wanted_environment()
         _set_environment(self._environment)
@@ -117,17 +125,31 @@ class WorkerEnvironment:
                 self._differing = self._variables.install(
                     world, serializer.registry, self._context.environment
                 )
+        if world.results or self._results:
+            self._install_results(serializer)
+
+    def _install_results(self, serializer: Serializer) -> None:
+        from flexiq_mp._world.cached_results import Results
+
+        self._results = self._results or Results()
+        values = self._context.facts.get("cached results", {})
+        with self.loading():
+            self._other_results = self._results.install(
+                self._world.results, values, serializer.registry, is_used=self._has_run_tasks
+            )
 
     def warn_of_differences(self) -> None:
         """Name the variables that are not the caller's, now that any initializer has run."""
-        for place in self._differing:
-            path = getattr(sys.modules.get(place[0]), "__file__", None) or place[0]
-            message = _DIFFERS.format(places.name_of(place))
+        found = [(place[0], _DIFFERS.format(places.name_of(place))) for place in self._differing]
+        found += [(module, _OTHER_RESULT.format(call)) for module, call in self._other_results]
+        for module, message in found:
+            path = getattr(sys.modules.get(module), "__file__", None) or module
             warnings.warn_explicit(message, RuntimeWarning, path, 0)
 
     def has_stale_memos(self) -> bool:
         """Whether earlier tasks have kept something that the caller's changes have outdated."""
-        return self._installer is not None and self._installer.memos.are_stale
+        kept = self._installer and self._installer.memos, self._results
+        return any(each.are_stale for each in kept if each)
 
     def has_filled_variables(self, serializer: Serializer) -> bool:
         """Whether earlier tasks have left values in variables that the current run reaches."""

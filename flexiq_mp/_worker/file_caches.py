@@ -13,7 +13,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from flexiq_mp._model.file_stamps import FOLDER, Stamp, stamp_of
-from flexiq_mp._world.caches import CachedFunction, cached_functions
+from flexiq_mp._pickling.origins import CachedFunction
+from flexiq_mp._world.caches import cached_functions
 
 Place = tuple[str, str]
 INITIALIZER: Place = "", ""

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from flexiq_mp._pickling.origins import attributes, is_user_module, user_modules
+from flexiq_mp._pickling.origins import CachedFunction, attributes, is_user_module, user_modules
 from flexiq_mp._world.parts import Place
 
-CachedFunction = type(functools.cache(len))
 _MAX_MEMBERS = 1000  # of a container that is searched for functions
 
 

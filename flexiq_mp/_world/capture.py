@@ -22,6 +22,7 @@ from flexiq_mp._world.parts import ModuleSource, Part, Place
 from flexiq_mp.errors import SerializationError
 
 if TYPE_CHECKING:
+    from flexiq_mp._world.cached_results import Taken
     from flexiq_mp._world.reach import Reach
 
 # A part of a fingerprint with this mark is compared only if both runs have it.
@@ -89,6 +90,7 @@ class World:
         self.met: list[Any] = []  # by the picklers, and not yet followed
         self.settings = settings.changes_in(settings.TABLE)
         self.variables: dict[Place, Any] = {}
+        self.cached: dict[Any, Taken] = {}  # by function
         self.packages: set[str] = set()  # of all that was met
         self.sources: dict[str, ModuleSource] = {}
         registry.met = self.met
@@ -117,6 +119,7 @@ class World:
             self._given.update(each.__code__ for each in self.met if type(each) is FunctionType)
             large = self._add_variables(part)
             self._add_arguments(part)
+            self._add_cached_results(part)
             self._add_sources(part)
             self._add_command_line(part)
         self.met.clear()
@@ -153,7 +156,8 @@ class World:
 
     def fingerprint(self, libraries: Collection[str]) -> dict[str, str]:
         """Digests of what code that uses these packages depends on, beyond its own fingerprint."""
-        return self.fingerprint_of_settings(libraries) | self._fingerprint_of_modules()
+        of_modules = self._fingerprint_of_modules() | self._fingerprint_of_cached_results()
+        return self.fingerprint_of_settings(libraries) | of_modules
 
     def fingerprint_of_settings(self, libraries: Collection[str]) -> dict[str, str]:
         """Digests of the settings that code which uses these packages depends on."""
@@ -207,6 +211,18 @@ class World:
             f"{OPTIONAL}module {name}": sources.digest_of(source.text)
             for name, source in late.items()
             if source.is_used
+        }
+
+    def _fingerprint_of_cached_results(self) -> dict[str, str]:
+        """Digests that are optional, since the caller need not have called the function."""
+        if not (texts := {n: t for e in self.cached.values() for n, t in e.texts.items()}):
+            return {}
+        from flexiq_mp._fingerprint.digests import fingerprint
+        from flexiq_mp._world.cached_results import without_secrets
+
+        return {
+            f"{OPTIONAL}value {name}": "".join(fingerprint(without_secrets(each), "").values())
+            for name, each in texts.items()
         }
 
     def _note_packages(self, met: list[Any]) -> None:
@@ -281,6 +297,24 @@ class World:
             now = describe(self._reach, self.variables, self._given, self._token)
             part.arguments.update(now.items() - self._arguments.items())
             self._arguments = now
+
+    def _add_cached_results(self, part: Part) -> None:
+        assert self._reach
+        for cached in [each for each in self._reach.cached if each not in self.cached]:
+            from flexiq_mp._world.cached_results import Taken
+
+            self.cached[cached] = taken = Taken(cached, self._is_named, self._registry)
+            part.results.extend(taken.records)
+
+    def _is_named(self, value: object) -> bool:
+        """Whether the reached code has this value as a constant, or in a variable."""
+        reach = self._reach
+        assert reach
+        code = [*(each for _, each in reach.code), *reach.script]
+        known = [*self.variables.values(), *(value for each in code for value in each.co_consts)]
+        for function in filter(None, reach.script.values()):
+            known += map(function.__globals__.get, function.__code__.co_names)
+        return any(type(each) is type(value) and settings.is_equal(each, value) for each in known)
 
     def _add_object(self, reach: Reach, home: tuple[str, str]) -> None:
         """Send the attributes of an object that travels by reference."""

@@ -12,7 +12,8 @@ from dis import Instruction
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
-from flexiq_mp._world.caches import CachedFunction, user_members
+from flexiq_mp._pickling.origins import CachedFunction
+from flexiq_mp._world.caches import user_members
 from flexiq_mp._world.instructions import (
     arguments_after,
     branch_after,

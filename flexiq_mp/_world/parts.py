@@ -57,6 +57,14 @@ class Unsent(NamedTuple):
     is_made_on_demand: bool  # whether the task's code may make it, so that a worker may lack it
 
 
+class CachedResult(NamedTuple):
+    """A result that a cached function holds in the caller. Its values are not stored."""
+
+    call: bytes  # a pickle of the function and its arguments
+    token: str  # which stands for the values
+    checksums: list[int]
+
+
 class Part(NamedTuple):
     """A world, or an addition to one."""
 
@@ -67,10 +75,11 @@ class Part(NamedTuple):
     settings: dict[str, bytes]  # by library, a pickle of the options that are not at their defaults
     plugins: list[str]
     arguments: dict[Place, str]  # by memo, a digest of those that tasks may fill it from
+    results: list[CachedResult]
 
     @classmethod
     def empty(cls) -> Self:
-        return cls({}, [], [], [], {}, [], {})
+        return cls({}, [], [], [], {}, [], {}, [])
 
 
 def part_number(name: str) -> int | None:
@@ -81,7 +90,8 @@ def part_number(name: str) -> int | None:
 
 def encode(part: Part) -> Payload:
     sources = {name: tuple(source) for name, source in part.sources.items()}
-    records = [[*map(tuple, each)] for each in (part.variables, part.outlines, part.unsent)]
+    lists = part.variables, part.outlines, part.unsent, part.results
+    records = [[*map(tuple, each)] for each in lists]
     plain: Any = sources, *records, part.settings, part.plugins, part.arguments
     data = marshal.dumps(plain, _MARSHAL_VERSION)
     return Payload(data) if len(data) <= _MAX_INLINE_BYTES else Payload(b"", Blob.write([data]))
@@ -90,7 +100,7 @@ def encode(part: Part) -> Payload:
 def decode(payload: Payload) -> Part:
     require_intact(payload)
     plain = marshal.loads(payload.blob.map() if payload.blob else payload.data)
-    sources, variables, outlines, unsent, settings, plugins, arguments = plain
+    sources, variables, outlines, unsent, results, settings, plugins, arguments = plain
     return Part(
         {name: ModuleSource(*source) for name, source in sources.items()},
         [Variables(*each) for each in variables],
@@ -99,6 +109,7 @@ def decode(payload: Payload) -> Part:
         settings,
         plugins,
         arguments,
+        [CachedResult(*each) for each in results],
     )
 
 
@@ -122,7 +133,9 @@ def merge(parts: Iterable[Part]) -> Part:
         merged.unsent.extend(part.unsent)
         if "warnings" in part.settings:  # It starts a world, and has all of the settings.
             merged.settings.clear()
+            merged.results.clear()
         merged.settings.update(part.settings)
         merged.plugins.extend(part.plugins)
         merged.arguments.update(part.arguments)
+        merged.results.extend(part.results)
     return merged

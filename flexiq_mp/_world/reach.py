@@ -16,7 +16,13 @@ from flexiq_mp._pickling import lazy_imports
 from flexiq_mp._pickling.by_value import hierarchy
 from flexiq_mp._pickling.by_value.functions import travels_by_value
 from flexiq_mp._pickling.by_value.hierarchy import is_native
-from flexiq_mp._pickling.origins import attributes, is_user_file, user_file, user_modules
+from flexiq_mp._pickling.origins import (
+    CachedFunction,
+    attributes,
+    is_user_file,
+    user_file,
+    user_modules,
+)
 from flexiq_mp._pickling.registry import MAIN, SCRIPT_MODULES, is_live
 from flexiq_mp._world import places, sources
 from flexiq_mp._world.parts import Place
@@ -50,6 +56,7 @@ class Reach:
         self.code: list[tuple[str, CodeType]] = []  # of the modules, with their names
         # The user's other code, with its function if there is only one.
         self.script: dict[CodeType, FunctionType | None] = {}
+        self.cached: list[Any] = []  # `functools.cache` functions, each after those that it calls
         self.classes: list[type] = []
         self._visited: dict[object, object] = {}  # The values keep the ids in the keys unique.
         self._named_only: list[tuple[Place, dict[str, Any]]] = []
@@ -67,6 +74,8 @@ class Reach:
             self.bind(module, obj.__qualname__.partition(".")[0])
         elif type(obj) is FunctionType:
             self.visit_code(obj)
+        elif type(obj) is CachedFunction and obj not in self.cached:
+            self.cached.insert(0, obj)  # A pickler meets a function before its globals.
 
     def visit_whole(self, module: ModuleType) -> None:
         """Follow all the variables of a module, if it is the user's."""
@@ -156,6 +165,8 @@ class Reach:
         if type(function) is not FunctionType:
             if _is_wrapper(function):
                 self._inner((*place, "__wrapped__"), attributes(function)["__wrapped__"])
+            if type(function) is CachedFunction:
+                self.cached.append(function)
             return
         if function.__globals__ is vars(functools) and "registry" in vars(function):
             self.variables[(*place, REGISTRY)] = dict(function.registry)  # type: ignore[attr-defined]

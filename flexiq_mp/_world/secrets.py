@@ -53,8 +53,12 @@ def _secrets_in(environment: tuple[tuple[str, str], ...], dotenv: bytes) -> dict
     return dict(sorted(found.items(), key=lambda pair: -len(pair[1])))
 
 
+def has_secret_name(text: str) -> bool:
+    return _SECRET_NAME.search(text) is not None
+
+
 def _may_be_secret(name: str, value: bytes) -> bool:
-    if _SECRET_NAME.search(name):
+    if has_secret_name(name):
         return len(value) >= _MIN_NAMED_SECRET_LENGTH
     is_public = _ABSOLUTE_PATH.match(value) or _PUBLIC_NAME.match(name)
     return len(value) >= _MIN_SECRET_LENGTH and not is_public

@@ -55,6 +55,7 @@ class WorldWatch:
         self._bound = [steady[place] for place in named]
         self._built = [p for p in steady if p[-1] in (places.REGISTRY, places.CONTEXT_VALUE)]
         values = [v for p, v in world.variables.items() if p in steady and type(v) not in SCALARS]
+        values += [result for each in world.cached.values() for result in each.results.values()]
         self._contents = Watch(values) if values else None
         self._libraries = [
             (entry, world.settings.get(name, {}))
@@ -62,7 +63,7 @@ class WorldWatch:
             if not entry.users.isdisjoint(world.packages)
         ]
         self._reads_environment = not settings.READS_ENVIRONMENT.isdisjoint(world.names)
-        self._is_plain = not (steady or self._libraries or self._reads_environment)
+        self._is_plain = not (steady or world.cached or self._libraries or self._reads_environment)
 
     def has_changed(self) -> bool:
         """Whether anything small that the calls use has changed. This is quick enough for each."""
@@ -77,6 +78,9 @@ class WorldWatch:
                 return True
         for place in self._built:
             if not settings.is_equal(places.get(place), self._world.variables[place]):
+                return True
+        for taken in self._world.cached.values():
+            if taken.has_other_results():
                 return True
         if self._contents and self._contents.has_changed():
             return True

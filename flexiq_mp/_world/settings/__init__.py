@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping
+from typing import Any
 
 from flexiq_mp._world.settings import libraries, standard
 from flexiq_mp._world.settings.libraries import ALL_PLUGINS, PLUGINS
@@ -16,6 +17,7 @@ from flexiq_mp._world.settings.standard import IMPORTED_TO_SET, LOCAL_TABLE
 
 __all__ = [
     "ALL_PLUGINS",
+    "CACHED_RESULTS",
     "IMPORTED_TO_SET",
     "LOCAL_TABLE",
     "PLUGINS",
@@ -28,6 +30,8 @@ __all__ = [
 ]
 
 TABLE = standard.TABLE | libraries.TABLE
+# By token, the values of `cached_results`. Like `LOCAL_TABLE`, they go to local workers only.
+CACHED_RESULTS: dict[str, Any] = {}
 # The names by which code reads the environment, or passes it to a program.
 READS_ENVIRONMENT = frozenset({"environ", "getenv", "subprocess", "system", "expandvars"})
 
