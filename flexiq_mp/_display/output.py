@@ -86,6 +86,15 @@ def announce_streams() -> None:
     )
 
 
+@functools.cache
+def announce_missed_seed() -> None:
+    """Say, once in a process, that the script's seed does not decide the tasks' draws."""
+    print_notice(
+        "the tasks draw from a global random generator, and each worker has its own, which this "
+        "script's seed does not reach. For repeatable draws, give the call seed="
+    )
+
+
 class RunOutput:
     """Forwards one run's output to the caller's streams, loggers and warning filters.
 

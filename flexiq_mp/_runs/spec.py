@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flexiq_mp._coordinator.commands import PlaceInLine
 from flexiq_mp._coordinator.session import RunConfig, RunSession
-from flexiq_mp._display.output import announce_streams
+from flexiq_mp._display.output import announce_missed_seed, announce_streams
 from flexiq_mp._ipc.messages import SALT
 from flexiq_mp._model import references
 from flexiq_mp._model.fold_tree import FOLD
@@ -323,6 +323,10 @@ class RunBuilder:
                 definitions[SALT] = initializer.salt_for(self.serializer)
         if self.mode.is_durable and self.serializer.world:
             self._fingerprint[WORLD] = self.serializer.world.fingerprint(self._libraries)
+        has_no_seed = not initializer and all(plan.options.seed is None for plan in plans)
+        world = None if self.mode.is_inline else self.serializer.world
+        if has_no_seed and world and world.misses_a_seed():
+            announce_missed_seed()
         plans = [self._store_memory_function(plan, definitions) for plan in plans]
         self.serializer.streams.advance()
         run_id = self.given_id or f"{_slug(name)}-{os.urandom(5).hex()}"

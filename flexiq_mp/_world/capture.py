@@ -134,6 +134,14 @@ class World:
         """The names of the globals and attributes in the user's code that was reached."""
         return self._reach.names if self._reach else frozenset()
 
+    def misses_a_seed(self) -> bool:
+        """Whether the tasks draw from a global generator that this process's code seeds."""
+        if not (self._reach and self._reach.routines and "random" in sys.modules):
+            return False
+        from flexiq_mp._world.global_draws import miss_a_seed
+
+        return miss_a_seed(self._reach.routines)
+
     def bindings(self) -> dict[Place, Any]:
         """What was at each place that was reached, be it a variable or a definition."""
         return (self._reach.bound if self._reach else {}) | self.variables

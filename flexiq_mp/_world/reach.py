@@ -30,6 +30,7 @@ from flexiq_mp._world.places import CONTEXT_VALUE, MISSING, REGISTRY
 
 _READS_ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
 _READS_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "attrgetter", "__dict__"})
+_ROUTINES = {"function", "method", "builtin_function_or_method", "cython_function_or_method"}
 _PLAIN_TYPES = plain.NUMBERS | plain.STRINGS | plain.CONTAINERS
 _ACCESSORS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
@@ -57,6 +58,7 @@ class Reach:
         # The user's other code, with its function if there is only one.
         self.script: dict[CodeType, FunctionType | None] = {}
         self.cached: list[Any] = []  # `functools.cache` functions, each after those that it calls
+        self.routines: list[Any] = []  # the functions that the code names, those of libraries too
         self.classes: list[type] = []
         self._visited: dict[object, object] = {}  # The values keep the ids in the keys unique.
         self._named_only: list[tuple[Place, dict[str, Any]]] = []
@@ -224,12 +226,15 @@ class Reach:
     def _path(self, value: Any, steps: Iterable[str]) -> None:
         """Follow `module.submodule.name`. A module that is used as a value counts whole."""
         for step in steps:
-            if not (module := _user_name(value)):
+            if not issubclass(type(value), ModuleType):
                 return
-            self.bind(module, step if step in attributes(value) else "__getattr__")
+            if module := _user_name(value):
+                self.bind(module, step if step in attributes(value) else "__getattr__")
             if step == "__dict__":
                 break
             value = attributes(value).get(step)
+        if type(value).__name__ in _ROUTINES:
+            self.routines.append(value)
         self.visit_whole(value)
 
     def _import(self, statement: Import, package: str | None, names: frozenset[str]) -> None:

@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+from support import run_script
 
 import flexiq_mp as fq
 
@@ -226,3 +227,29 @@ def test_a_registration_that_cannot_follow_names_the_cure():
     assert "initializer" in notes()
     with fq.Executor(workers=1, initializer=register) as executor:
         assert fq.map(encode, ["\xe9"], executor=executor) == [b"-"]
+
+
+@pytest.mark.parametrize(
+    ("seeding", "call", "is_said"),
+    [
+        ("random.seed(0)", "lambda _: random.random(), [1]", True),
+        ("np.random.seed(0)", "lambda _: np.random.rand(), [1]", True),
+        ("random.seed(0)", "lambda x: choice([x]), [1]", True),
+        ("# random.seed(0)", "lambda _: random.random(), [1]", False),
+        ("random.seed(0)", "lambda _: random.random(), [1], seed=1", False),
+        ("random.seed(0)", "lambda _: random.random(), [1], workers=0", False),
+        ("random.seed(0)", "lambda x: random.Random(x).random(), [1]", False),
+        ("pass", "lambda x: (np.random.seed(x), np.random.rand()), [1]", False),
+    ],
+)
+def test_one_line_says_that_a_scripts_seed_does_not_reach_workers(seeding, call, is_said):
+    _, err = run_script(f"""
+        import random
+        from random import choice
+        import flexiq_mp as fq
+        {"import numpy as np" if "np." in call else ""}
+        {seeding}
+        for _ in range(2):
+            fq.map({call})
+    """)
+    assert err.count("script's seed does not reach") == is_said

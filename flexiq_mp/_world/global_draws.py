@@ -1,0 +1,52 @@
+"""Tells whether tasks draw from a global random generator that the script has seeded.
+
+Only code shows that: the standard library's generator keeps no record of having been seeded.
+"""
+
+from __future__ import annotations
+
+import linecache
+import re
+import sys
+from collections.abc import Collection, Iterator
+from types import FrameType
+from typing import Any
+
+from flexiq_mp._pickling.origins import attributes, is_user_file
+from flexiq_mp._pickling.registry import MAIN
+
+_GLOBAL_GENERATORS = ("random", "_inst"), ("numpy.random.mtrand", "_rand")
+_TORCH_DRAWS = {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "normal"}
+_TORCH_DRAWS |= {"bernoulli", "multinomial"}
+_SEEDS = frozenset({"seed", "manual_seed", "seed_everything", "set_seed"})
+_SEEDING = r"^[^#\n]*(\brandom\.seed|(?<![\w.])seed|\b(manual_seed|seed_everything|set_seed))\([^)]"
+
+
+def miss_a_seed(functions: Collection[Any]) -> bool:
+    """Whether tasks that use these functions of libraries draw, and only their caller seeds."""
+    if not any(map(_draws, functions)):
+        return False
+    return _SEEDS.isdisjoint(getattr(each, "__name__", "") for each in functions) and any(
+        re.search(_SEEDING, text, re.MULTILINE) for text in _callers_source()
+    )
+
+
+def _draws(function: Any) -> bool:
+    if (name := getattr(function, "__name__", "")) in _TORCH_DRAWS and (
+        attributes(sys.modules.get("torch")).get(name) is function
+    ):
+        return True
+    owner = getattr(function, "__self__", None)
+    generators = (attributes(sys.modules.get(home)).get(name) for home, name in _GLOBAL_GENERATORS)
+    return owner is not None and any(owner is each for each in generators)
+
+
+def _callers_source() -> Iterator[str]:
+    """The user's files that are making this call, and a notebook's cells."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if is_user_file(path := frame.f_code.co_filename):
+            yield "".join(linecache.getlines(path))
+        frame = frame.f_back
+    if type(cells := attributes(sys.modules.get(MAIN)).get("_ih")) is list:  # IPython's history
+        yield from map(str, cells)
