@@ -33,8 +33,8 @@ _DIFFERS = (
     " Tasks use theirs: set it up in an initializer, as in Executor(initializer=...)"
 )
 _OTHER_RESULT = (
-    "The cached result of {} differs from the one that workers make, and tasks use theirs. If you"
-    " changed it, make that change in an initializer, as in Executor(initializer=...)"
+    "Your change to the cached result of {}() cannot be copied to these workers. Tasks use theirs:"
+    " make the change in an initializer, as in Executor(initializer=...)"
 )
 
 
@@ -64,7 +64,7 @@ class WorkerEnvironment:
         self._awaited: set[str] = set()
         self._differing: list[Place] = []
         self._results: Results | None = None
-        self._other_results: list[tuple[str, str]] = []
+        self._other_results: list[Any] = []
         self._has_run_tasks = False
         self._released_directory = ""
         self.release_directory()
@@ -141,7 +141,7 @@ class WorkerEnvironment:
     def warn_of_differences(self) -> None:
         """Name the variables that are not the caller's, now that any initializer has run."""
         found = [(place[0], _DIFFERS.format(places.name_of(place))) for place in self._differing]
-        found += [(module, _OTHER_RESULT.format(call)) for module, call in self._other_results]
+        found += [(f.__module__, _OTHER_RESULT.format(f.__qualname__)) for f in self._other_results]
         for module, message in found:
             path = getattr(sys.modules.get(module), "__file__", None) or module
             warnings.warn_explicit(message, RuntimeWarning, path, 0)

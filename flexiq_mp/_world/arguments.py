@@ -38,7 +38,9 @@ def describe(
     for place, name in names.items():
         if sources := found.get(name):
             texts = {_text(each, reach, is_attribute=places.STATE in place) for each in sources}
-            text = run_token if None in texts else repr(sorted(filter(None, texts)))
+            if None in texts:  # A run of futures may gain functions.
+                texts = {run_token, *(each.code.co_qualname for each in sources)}
+            text = repr(sorted(filter(None, texts)))
             digests[place] = hashlib.sha256(text.encode(errors="replace")).hexdigest()
     return digests
 

@@ -1,52 +1,54 @@
 """Brings workers the changes that the caller made to a cached function's result.
 
-`get_settings().rate = 0.5` leaves no trace but the value. So a worker calls the function itself,
-and takes the caller's value where the two differ. That is only for small results of plain data: a
-connection or a model stays the worker's own.
+`get_settings().rate = 0.5` leaves no trace in a variable, so the user's source has to show which
+entries may have changed (`mutations`). A worker calls the function itself, and takes the caller's
+value for those. All else stays its own, such as a connection or a temporary folder.
 
-Such results often hold secrets. A run stores only checksums, and the values go to local workers
-with the environment.
+Such results often hold secrets. So the values are never stored, and go to local workers with the
+environment.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
+import linecache
 import os
 import pickle
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Set
 from enum import Enum
-from typing import Any
+from importlib import import_module
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from flexiq_mp import _platform
 from flexiq_mp._model.payloads import Payload
-from flexiq_mp._pickling.origins import attributes, is_user_module
-from flexiq_mp._pickling.pickler import is_importable
+from flexiq_mp._pickling.origins import attributes, is_user_module, user_file, user_modules
 from flexiq_mp._pickling.reading import PICKLING_ERRORS, read
 from flexiq_mp._pickling.registry import DefinitionRegistry
 from flexiq_mp._pickling.snapshots import SCALARS
-from flexiq_mp._world.parts import CachedResult
+from flexiq_mp._world import places, sources
+from flexiq_mp._world.mutations import ANY, changed_keys
+from flexiq_mp._world.parts import CachedResult, Place
 from flexiq_mp._world.secrets import current_secrets, has_secret_name
 from flexiq_mp._world.settings import CACHED_RESULTS
-from flexiq_mp._world.unsent import short_checksum
 from flexiq_mp._world.variables import try_pickle
 
-_MAX_VALUES, _MAX_DEPTH, _MAX_CALLS = 5_000, 12, 4
-_MAX_LENGTH = 10_000  # of a string
+_MAX_CALLS = 4  # of one function, since each worker makes them all
+_MAX_VALUES, _MAX_DEPTH, _MAX_LENGTH = 5_000, 12, 10_000  # of an entry; the last is of a string
 _VALUE_PACKAGES = {"pathlib", "datetime", "decimal", "fractions", "uuid", "re", "zoneinfo"}
 _VALUE_PACKAGES |= {"pydantic", "pydantic_core"}
 _COLLECTIONS = list, tuple, set, frozenset
 _NAMESPACES = "types.SimpleNamespace", "argparse.Namespace"
-
-_WHOLE = ...  # the key of a list or a set, which is one entry
+_WHOLE = ...  # the key of a result that is one entry, such as a list
 _GONE = object()
 
-Arguments = tuple[Any, ...]
+Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 _lock = threading.RLock()
-_tokens: WeakKeyDictionary[Any, dict[Arguments, str]] = WeakKeyDictionary()
+_tokens: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 def _renew_lock() -> None:
@@ -57,12 +59,27 @@ def _renew_lock() -> None:
 _platform.at_fork(after_in_child=_renew_lock)
 
 
-class _NotPlain(Exception):
-    """The value is large, or holds something other than data."""
+class Entries(NamedTuple):
+    """What the caller may have changed of one result."""
+
+    call: bytes  # a pickle of the arguments
+    keys: frozenset[object]
+    texts: dict[Any, str]  # by key: what is equal in any process if the value is
+    pickles: dict[Any, bytes]  # of those that are plain data
 
 
-def _entries(result: object) -> Mapping[Any, Any] | None:
-    return {_WHOLE: result} if isinstance(result, list | set) else _members(result)
+def _entries(result: Any, keys: Set[object]) -> dict[Any, Any]:
+    """Those of a result's keys or attributes. With `ANY`, all that it has."""
+    members = _members(result)
+    if members is None and ANY not in keys and not hasattr(type(result), "__setitem__"):
+        members = attributes(result)  # of a library's object
+    if members is None or (ANY in keys and not _is_small(members)):
+        return {_WHOLE: result}
+    return {key: each for key, each in list(members.items()) if ANY in keys or key in keys}
+
+
+def _is_small(members: Mapping[Any, Any]) -> bool:
+    return len(members) <= _MAX_VALUES and SCALARS.issuperset(map(type, list(members)))
 
 
 def _members(value: Any) -> Mapping[Any, Any] | None:
@@ -77,128 +94,140 @@ def _members(value: Any) -> Mapping[Any, Any] | None:
     return {**(state[0] or {}), **state[1]} if type(state) is tuple else state or {}
 
 
-def _texts(result: object) -> dict[Any, str] | None:
-    """A text for each entry, which is the same in any process. None unless all is plain data."""
+def _plain_text(entry: object) -> str | None:
+    """The entry as text, or None if it is large or holds something other than data."""
     room = _MAX_VALUES
 
     def text_of(value: Any, depth: int) -> str:
         nonlocal room
         kind = type(value)
-        if kind in SCALARS or issubclass(kind, Enum):
-            if kind in (str, bytes) and len(value) > _MAX_LENGTH:
-                raise _NotPlain
-            return repr(value)
-        if kind.__module__.partition(".")[0] in _VALUE_PACKAGES:
+        is_value = issubclass(kind, Enum) or kind.__module__.partition(".")[0] in _VALUE_PACKAGES
+        if (is_value or kind in SCALARS) and (kind not in (str, bytes) or not value[_MAX_LENGTH:]):
             return repr(value)
         members = _members(value)
         if members is None and not isinstance(value, _COLLECTIONS):
-            raise _NotPlain
+            raise ValueError
         room -= len(parts := value if members is None else members.items())
         if room < 0 or not depth:
-            raise _NotPlain
+            raise ValueError
         texts = [text_of(each, depth - 1) for each in parts]
         is_set = isinstance(value, set | frozenset)
         return f"{kind.__name__}({', '.join(sorted(texts) if is_set else texts)})"
 
-    # Another thread may change it, and a huge integer has no `repr`.
-    with contextlib.suppress(_NotPlain, RuntimeError, ValueError):
-        entries = _entries(result)
-        if entries is not None and len(entries) <= room and all(map(_is_key, entries)):
-            return {key: text_of(each, _MAX_DEPTH) for key, each in entries.items()}
+    with contextlib.suppress(ValueError, RuntimeError):  # Another thread may change it.
+        return text_of(entry, _MAX_DEPTH)
     return None
 
 
-def _is_key(key: object) -> bool:
-    return key is _WHOLE or type(key) in SCALARS or (type(key) is tuple and all(map(_is_key, key)))
+def _outline(entry: Any) -> str:
+    """What is compared of an entry that is not plain: its type and size."""
+    size = len(entry) if isinstance(entry, (dict, *_COLLECTIONS)) else None
+    is_array = hasattr(type(entry), "shape")
+    return f"<{type(entry).__name__} of {entry.shape if is_array else size}>"
 
 
-def _checksums(texts: Mapping[Any, str]) -> list[int]:
-    return sorted(short_checksum(entry) for entry in texts.items())
-
-
-def _calls_of(cached: Any) -> list[Arguments]:
+def _calls_of(cached: Any) -> list[Call]:
     """The arguments of a function's cached results, if it has only a few."""
     if not 0 < cached.cache_info().currsize <= _MAX_CALLS:
         return []
     # A cache does not list its keys. Its table is the last of its dicts, but for its attributes.
     tables = [each for each in gc.get_referents(cached) if type(each) is dict]
-    keys = [each for each in tables if each is not attributes(cached)][-1]
-    return [key if type(key) is tuple else (key,) for key in list(keys)]
+    calls = []
+    for key in list([each for each in tables if each is not attributes(cached)][-1]):
+        # The arguments; then a mark, and names and values in turn; then the types of all values.
+        parts, copies = (
+            key if type(key) is tuple else (key,),
+            1 + cached.cache_parameters()["typed"],
+        )
+        count = next((at for at, p in enumerate(parts) if type(p) is object), len(parts) // copies)
+        named = parts[count + 1 :][: 2 * ((len(parts) - count * copies) // (copies + 1))]
+        calls.append((parts[:count], dict(zip(named[::2], named[1::2], strict=True))))
+    return calls
+
+
+@functools.lru_cache(64)
+def _keys_changed(
+    name: str, own: tuple[str, ...], reached: frozenset[str], module_count: int
+) -> tuple[frozenset[object], bool]:
+    """The keys that the user's source changes, and whether the caller's own does so."""
+    modules = ["".join(linecache.getlines(user_file(each) or "")) for each in user_modules()]
+    by_caller = changed_keys(name, own, modules, reached)
+    texts = {*own, *(text for text in modules if name in text)}
+    return by_caller | changed_keys(name, texts, modules, reached), bool(by_caller)
 
 
 class Taken:
     """One function's results as the caller has them, which this puts among the local facts.
 
-    Workers will compute them, so only those count whose arguments the tasks' code `is_named`.
+    What the `reached` functions change does not count, since tasks do that for themselves.
     """
 
     def __init__(
-        self, cached: Any, is_named: Callable[[object], bool], registry: DefinitionRegistry
+        self, cached: Any, place: Place, reached: frozenset[str], registry: DefinitionRegistry
     ) -> None:
-        self.records: list[CachedResult] = []
-        self.results: dict[Arguments, object] = {}
-        self.texts: dict[str, dict[Any, str]] = {}  # by call
-        self._cached, self._is_named = cached, is_named
-        self._calls = _calls_of(cached)
-        self._named = self._named_among(self._calls)
-        for arguments in self._named:
-            self._add(arguments, registry)
+        self._cached, self._reached = cached, reached
+        self._keys, self.is_by_caller = self._changed_keys()
+        self.results = self._results()
+        self.entries = [_take(call, result, self._keys) for call, result in self.results]
+        pickler = try_pickle(registry, [place or cached]) if self.entries else None
+        self.record: CachedResult | None = None
         with _lock:
-            current = [record.token for record in self.records]
-            _tokens[cached] = {a: t for a, t in _tokens.get(cached, {}).items() if t in current}
-            for token in set(CACHED_RESULTS).difference(*map(dict.values, _tokens.values())):
-                del CACHED_RESULTS[token]
+            token = _tokens.pop(cached, "")
+            if pickler and isinstance(function := pickler.digest, bytes):
+                if [e[:3] for e in CACHED_RESULTS.get(token, ())] != [e[:3] for e in self.entries]:
+                    CACHED_RESULTS[token := os.urandom(8).hex()] = self.entries
+                _tokens[cached] = token
+                self.record = CachedResult(function, token, self.is_by_caller)
+            for unused in CACHED_RESULTS.keys() - _tokens.values():
+                del CACHED_RESULTS[unused]
 
     def has_other_results(self) -> bool:
-        """Whether the cache has gained, lost or replaced one of those that count."""
-        if (calls := _calls_of(self._cached)) != self._calls:
-            if self._named_among(calls) != self._named:
-                return True
-            self._calls = calls
-        return any(self._cached(*key) is not each for key, each in self.results.items())
+        """Whether the cache has gained, lost or replaced one. This is quick enough for a future."""
+        if self._was_empty and self._cached.cache_info().currsize:
+            self._keys = self._changed_keys()[0]
+        return [id(each) for _, each in self._results()] != [id(each) for _, each in self.results]
 
-    def _named_among(self, calls: list[Arguments]) -> list[Arguments]:
-        return [each for each in calls if all(map(self._is_named, each))]
+    def has_other_keys(self) -> bool:
+        """Whether the source changes more than it did, as after a notebook's next cell."""
+        return self._changed_keys()[0] != self._keys
 
-    def _add(self, arguments: Arguments, registry: DefinitionRegistry) -> None:
-        cached = self._cached
-        texts = _texts(result := cached(*arguments))
-        pickler = None if texts is None else try_pickle(registry, [cached, arguments])
-        if texts is None or pickler is None or isinstance(call := pickler.digest, str):
-            return
-        if any(secret in call for secret in current_secrets().values()):
-            return
-        with _lock:
-            tokens = _tokens.setdefault(cached, {})
-            if CACHED_RESULTS.get(token := tokens.get(arguments, ""), [None])[0] != texts:
-                pickles = {key: _dumps(each) for key, each in (_entries(result) or {}).items()}
-                tokens[arguments] = token = os.urandom(8).hex()
-                CACHED_RESULTS[token] = texts, pickles, os.getpid()
-        self.records.append(CachedResult(call, token, _checksums(texts)))
-        self.results[arguments], self.texts[_name(cached, arguments)] = result, texts
+    def without_secrets(self) -> list[str]:
+        """The entries as text, but for those that a new password would change."""
+        secrets = [os.fsdecode(each) for each in current_secrets().values()]
+        lines = (f"{key!r}: {text}" for each in self.entries for key, text in each.texts.items())
+        return sorted(
+            line
+            for line in lines
+            if not (has_secret_name(line) and line.endswith(("'", '"', ")")))
+            and not any(secret in line for secret in secrets)
+        )
+
+    def _changed_keys(self) -> tuple[frozenset[object], bool]:
+        self._was_empty = not self._cached.cache_info().currsize
+        if self._was_empty:
+            return frozenset(), False
+        own = tuple(sources.of_callers())
+        return _keys_changed(self._cached.__name__, own, self._reached, len(user_modules()))
+
+    def _results(self) -> list[tuple[Call, object]]:
+        calls = _calls_of(self._cached) if self._keys else []
+        return [(call, self._cached(*call[0], **call[1])) for call in calls]
+
+
+def _take(call: Call, result: object, keys: frozenset[object]) -> Entries:
+    taken = Entries(_dumps(call), keys, {}, {})
+    for key, value in _entries(result, keys).items():
+        if text := _plain_text(value):
+            taken.pickles[key] = _dumps(value)
+        taken.texts[key] = text or _outline(value)
+    return taken
 
 
 def _dumps(value: Any) -> bytes:
-    """A value's pickle, or bytes that fail to load. Only a value that differs is loaded."""
+    """A value's pickle, or bytes that fail to load."""
     with contextlib.suppress(*PICKLING_ERRORS):
         return pickle.dumps(value)
     return b""
-
-
-def without_secrets(texts: Mapping[Any, str]) -> list[str]:
-    """The entries, but for those that a new password would change."""
-    secrets = [os.fsdecode(each) for each in current_secrets().values()]
-    lines = sorted(f"{key!r}: {text}" for key, text in texts.items())
-    return [
-        line
-        for line in lines
-        if not (has_secret_name(line) and line.endswith(("'", '"', ")")))
-        and not any(secret in line for secret in secrets)
-    ]
-
-
-def _name(cached: Any, arguments: Arguments) -> str:
-    return f"{cached.__qualname__}({', '.join(map(repr, arguments))})"
 
 
 class Results:
@@ -209,84 +238,75 @@ class Results:
 
     def __init__(self) -> None:
         self.are_stale = False  # Then only a new process gives the caller's answer.
-        self._compared: dict[bytes, tuple[str, object]] = {}  # by call: its token and its result
-        self._changed: set[str] = set()  # the tokens of those that outlast a run
-        self._differing: dict[bytes, tuple[str, str]] = {}  # by call
+        self._lasting: set[bytes] = set()  # the functions of modules, which outlast a run
+        self._changed: set[str] = set()  # the tokens that those were changed for
+        # By function and arguments: the token, the result, and whether it is the caller's now.
+        self._compared: dict[tuple[bytes, bytes], tuple[str, object, bool]] = {}
 
     def install(
         self,
         records: list[CachedResult],
-        values: Mapping[str, Any],
+        values: Mapping[str, list[Entries]],
         registry: DefinitionRegistry,
         *,
         is_used: bool,
-    ) -> list[tuple[str, str]]:
-        """Make the caller's changes. Gives the module and the call of what differs even so."""
+    ) -> list[Any]:
+        """Make the caller's changes. Gives the functions whose results differ even so."""
         self.are_stale |= not self._changed <= values.keys()
-        calls = []
+        loaded = []
         for record in records:
-            with contextlib.suppress(*PICKLING_ERRORS):
-                cached, arguments = read(registry, Payload(record.call))[0].values()
-                was_read = is_used and cached.cache_info().currsize > 0
-                calls.append((record, cached, arguments, was_read))
-        for record, cached, arguments, was_read in calls:
-            if not self.are_stale:
-                with contextlib.suppress(*PICKLING_ERRORS):  # A task fails in the same way.
-                    self._compare(record, cached, arguments, values.get(record.token), was_read)
-        return [self._differing[each.call] for each in records if each.call in self._differing]
+            with contextlib.suppress(*PICKLING_ERRORS):  # A task fails in the same way.
+                (cached,) = read(registry, Payload(record.function))[0].values()
+                if type(cached) is tuple:
+                    import_module(cached[0])
+                    cached = places.get(cached)
+                    self._lasting.add(record.function)
+                loaded.append((record, cached, is_used and cached.cache_info().currsize > 0))
+        differing = []
+        for record, cached, was_read in loaded:
+            given = () if self.are_stale else values.get(record.token, ())
+            same = [self._install(record, cached, each, was_read=was_read) for each in given]
+            if not all(same) or (record.is_by_caller and not given):
+                differing.append(cached)
+        return differing
 
-    def _compare(
-        self, record: CachedResult, cached: Any, arguments: Arguments, theirs: Any, was_read: bool
-    ) -> None:
-        result = cached(*arguments)
-        token, known = self._compared.get(record.call, ("", None))
+    def _install(
+        self, record: CachedResult, cached: Any, theirs: Entries, *, was_read: bool
+    ) -> bool:
+        """Give one result the caller's entries, and tell whether it then has them all."""
+        try:
+            args, kwargs = pickle.loads(theirs.call)
+            result = cached(*args, **kwargs)
+        except PICKLING_ERRORS:
+            return False
+        token, known, is_same = self._compared.get((record.function, theirs.call), ("", None, True))
         if token == record.token and known is result:
-            return
-        self._compared[record.call] = record.token, result
-        self._differing.pop(record.call, None)
-        own = _texts(result) or {}
-        if own == theirs[0] if theirs else _checksums(own) == record.checksums:
-            return
-        if theirs and was_read:
+            return is_same
+        own = {k: _plain_text(v) or _outline(v) for k, v in _entries(result, theirs.keys).items()}
+        differing = [key for key in own | theirs.texts if own.get(key) != theirs.texts.get(key)]
+        if differing and was_read:
             self.are_stale = True
-            return
-        self._differing[record.call] = cached.__module__, _name(cached, arguments)
-        if theirs:
-            if is_importable(cached):
-                self._changed.add(record.token)
-            again = _texts(cached.__wrapped__(*arguments)) or {}
-            if _take_entries(result, own, again, *theirs):
-                del self._differing[record.call]
-
-
-def _take_entries(
-    result: Any,
-    own: dict[Any, str],
-    again: dict[Any, str],
-    texts: dict[Any, str],
-    pickles: dict[Any, bytes],
-    caller: int,
-) -> bool:
-    """Give a result the caller's entries. False if it keeps one that is made anew each time.
-
-    That may be a temporary folder, which workers must not share. `again` is from a second call.
-    """
-    differing = [key for key in own | texts if own.get(key) != texts.get(key)]
-    steady = [
-        key
-        for key in differing
-        if own.get(key) == again.get(key)
-        and own.get(key, "").replace(str(os.getpid()), str(caller)) != texts.get(key)
-    ]
-    for key in steady:
-        _assign(result, key, pickle.loads(pickles[key]) if key in texts else _GONE)
-    return steady == differing
+            return False
+        if differing and record.function in self._lasting:
+            self._changed.add(record.token)
+        is_same = True
+        for key in differing:
+            try:
+                is_kept = key in theirs.texts
+                _assign(result, key, pickle.loads(theirs.pickles[key]) if is_kept else _GONE)
+            except PICKLING_ERRORS:
+                is_same = False
+        self._compared[record.function, theirs.call] = record.token, result, is_same
+        return is_same
 
 
 def _assign(result: Any, key: Any, value: Any) -> None:
     if key is _WHOLE:
+        if not isinstance(value, list | set | dict):
+            raise TypeError
+        fill = result.extend if isinstance(result, list) else result.update
         result.clear()
-        (result.update if isinstance(result, set) else result.extend)(value)
+        fill(value)
     elif value is _GONE:
         (type(result).__delitem__ if isinstance(result, dict) else object.__delattr__)(result, key)
     elif isinstance(result, dict):

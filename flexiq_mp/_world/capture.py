@@ -222,16 +222,15 @@ class World:
         }
 
     def _fingerprint_of_cached_results(self) -> dict[str, str]:
-        """Digests that are optional, since the caller need not have called the function."""
-        if not (texts := {n: t for e in self.cached.values() for n, t in e.texts.items()}):
-            return {}
+        """Digests of what may have been changed. If only a module does that, it may not have."""
         from flexiq_mp._fingerprint.digests import fingerprint
-        from flexiq_mp._world.cached_results import without_secrets
 
-        return {
-            f"{OPTIONAL}value {name}": "".join(fingerprint(without_secrets(each), "").values())
-            for name, each in texts.items()
-        }
+        digests = {}
+        for cached, taken in self.cached.items():
+            if taken.record:
+                name = f"{'+' if taken.is_by_caller else OPTIONAL}value {cached.__qualname__}()"
+                digests[name] = "".join(fingerprint(taken.without_secrets(), "").values())
+        return digests
 
     def _note_packages(self, met: list[Any]) -> None:
         for obj in met:
@@ -307,22 +306,17 @@ class World:
             self._arguments = now
 
     def _add_cached_results(self, part: Part) -> None:
-        assert self._reach
-        for cached in [each for each in self._reach.cached if each not in self.cached]:
-            from flexiq_mp._world.cached_results import Taken
-
-            self.cached[cached] = taken = Taken(cached, self._is_named, self._registry)
-            part.results.extend(taken.records)
-
-    def _is_named(self, value: object) -> bool:
-        """Whether the reached code has this value as a constant, or in a variable."""
         reach = self._reach
         assert reach
-        code = [*(each for _, each in reach.code), *reach.script]
-        known = [*self.variables.values(), *(value for each in code for value in each.co_consts)]
-        for function in filter(None, reach.script.values()):
-            known += map(function.__globals__.get, function.__code__.co_names)
-        return any(type(each) is type(value) and settings.is_equal(each, value) for each in known)
+        for cached in [each for each in reach.cached if each not in self.cached]:
+            from flexiq_mp._world.cached_results import Taken
+
+            code = [*(each for _, each in reach.code), *reach.script]
+            reached = frozenset(each.co_name for each in code)
+            self.cached[cached] = taken = Taken(
+                cached, reach.cached[cached], reached, self._registry
+            )
+            part.results.extend(filter(None, [taken.record]))
 
     def _add_object(self, reach: Reach, home: tuple[str, str]) -> None:
         """Send the attributes of an object that travels by reference."""

@@ -24,6 +24,7 @@ from flexiq_mp._world.instructions import (
     parameters_of,
     split_arguments,
     steps_of,
+    without_messages,
     without_returns,
     words_in,
     words_of,
@@ -61,6 +62,7 @@ class Fillers:
 
         `entries` are functions that unknown code calls too.
         """
+        seen, entries = set[tuple[CodeType, str]](), set(entries)
         for code, at in self._mentions(memo):
             test, branch = branch_after(code, at)
             if branch and memo in written(code, branch):
@@ -69,7 +71,7 @@ class Fillers:
                 continue
             # What the test itself comes from is a key, as in `if path not in models`.
             keys = locals_behind(code, test, locals_in(branch, "STORE") | {"self"})[0]
-            yield from self._behind(code, branch, keys, {code}, set(entries))
+            yield from self._behind(code, without_messages(branch), keys, seen, entries)
 
     @functools.cached_property
     def _by_name(self) -> dict[str, list[CodeType]]:
@@ -102,30 +104,31 @@ class Fillers:
         code: CodeType,
         steps: list[Instruction],
         known: set[str],
-        seen: set[CodeType],
+        seen: set[tuple[CodeType, str]],
         entries: set[CodeType],
     ) -> Iterator[Source]:
         """Yield the steps, and those from which their local variables come, here and in callers."""
         found, assignments = locals_behind(code, steps, known | {"cls"})
         yield from (Source(code, each) for each in (steps, *assignments))
-        for local in found:
+        for local in sorted(found):
             if local == "self":
                 yield Source(code, [], is_own=True)
-            elif local in parameters_of(code):
-                given = list(self._arguments(code, local, seen))
+            elif local in parameters_of(code) and (code, local) not in seen:
+                seen.add((code, local))
+                given = list(self._arguments(code, local))
                 forms = {tuple(loads_in(each.steps)) for each in given}
                 is_open = code in entries or len(forms) != 1 or any(s.is_open for s in given)
                 yield Source(code, [], is_open)
                 for caller, argument, *_ in given:
-                    yield from self._behind(caller, argument, set(), seen | {caller}, entries)
+                    yield from self._behind(caller, argument, set(), seen, entries)
 
-    def _arguments(self, code: CodeType, parameter: str, seen: set[CodeType]) -> Iterator[Source]:
+    def _arguments(self, code: CodeType, parameter: str) -> Iterator[Source]:
         """Yield what each mention of a function gives for one of its parameters."""
         positional = code.co_varnames[: code.co_argcount]
         by_position = positional[1:] if positional[:1] in (("self",), ("cls",)) else positional
         is_named = parameter in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         for caller, at in self._mentions(code.co_name):
-            if caller not in seen:
+            if caller is not code:
                 steps = arguments_after(caller, at)
                 if not is_named or (given := split_arguments(caller, steps)) is None:
                     yield Source(caller, steps, is_open=True)

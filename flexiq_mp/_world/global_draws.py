@@ -5,15 +5,13 @@ Only code shows that: the standard library's generator keeps no record of having
 
 from __future__ import annotations
 
-import linecache
 import re
 import sys
-from collections.abc import Collection, Iterator
-from types import FrameType
+from collections.abc import Collection
 from typing import Any
 
-from flexiq_mp._pickling.origins import attributes, is_user_file
-from flexiq_mp._pickling.registry import MAIN
+from flexiq_mp._pickling.origins import attributes
+from flexiq_mp._world import sources
 
 _GLOBAL_GENERATORS = ("random", "_inst"), ("numpy.random.mtrand", "_rand")
 _TORCH_DRAWS = {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "normal"}
@@ -27,7 +25,7 @@ def miss_a_seed(functions: Collection[Any]) -> bool:
     if not any(map(_draws, functions)):
         return False
     return _SEEDS.isdisjoint(getattr(each, "__name__", "") for each in functions) and any(
-        re.search(_SEEDING, text, re.MULTILINE) for text in _callers_source()
+        re.search(_SEEDING, text, re.MULTILINE) for text in sources.of_callers()
     )
 
 
@@ -39,14 +37,3 @@ def _draws(function: Any) -> bool:
     owner = getattr(function, "__self__", None)
     generators = (attributes(sys.modules.get(home)).get(name) for home, name in _GLOBAL_GENERATORS)
     return owner is not None and any(owner is each for each in generators)
-
-
-def _callers_source() -> Iterator[str]:
-    """The user's files that are making this call, and a notebook's cells."""
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if is_user_file(path := frame.f_code.co_filename):
-            yield "".join(linecache.getlines(path))
-        frame = frame.f_back
-    if type(cells := attributes(sys.modules.get(MAIN)).get("_ih")) is list:  # IPython's history
-        yield from map(str, cells)

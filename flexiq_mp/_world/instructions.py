@@ -15,6 +15,7 @@ _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _WRITES = "STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "POP_TOP"  # The last ends `rows.append(x)`.
 _STARRED = 0x04 | 0x08  # `inspect.CO_VARARGS` and `CO_VARKEYWORDS`
 _ACTIONS = "LOAD", "STORE"
+_MESSAGES = {"print", "debug", "info", "warn", "warning"}
 _CALL_SETUP = "PUSH_NULL", "PRECALL", "EXTENDED_ARG"
 
 
@@ -103,7 +104,15 @@ def _start(step: Instruction) -> tuple[int, int]:
 
 
 def line_of(code: CodeType, step: Instruction) -> list[Instruction]:
-    return [each for each in steps_of(code) if _start(each)[0] == _start(step)[0]]
+    return list(_lines(code)[_start(step)[0]])
+
+
+@functools.lru_cache(1024)
+def _lines(code: CodeType) -> dict[int, list[Instruction]]:
+    lines: dict[int, list[Instruction]] = {}
+    for step in steps_of(code):
+        lines.setdefault(_start(step)[0], []).append(step)
+    return lines
 
 
 def mentions(step: Instruction, word: str) -> bool:
@@ -126,10 +135,28 @@ def locals_behind(
     found, lines, waiting = set[str](), [], locals_in(steps, "LOAD")
     while waiting := waiting - found - known:
         found.add(local := waiting.pop())
-        for store in (step for step in steps_of(code) if local in locals_in([step], "STORE")):
-            lines.append(line := line_of(code, store))
-            waiting |= locals_in(line, "LOAD")
+        stores = [at for at, s in enumerate(steps_of(code)) if local in locals_in([s], "STORE")]
+        statements = [_statement(code, at) for at in stores]
+        if len(stores) + (local in parameters_of(code)) > 1:  # Any earlier test may choose.
+            tests = (at for at, s in enumerate(steps_of(code)[: stores[-1]]) if "_IF_" in s.opname)
+            statements += [_statement(code, at) for at in tests]
+        lines += statements
+        waiting |= locals_in(itertools.chain(*statements), "LOAD")
     return found, lines
+
+
+def _statement(code: CodeType, at: int) -> list[Instruction]:
+    """The steps of this line, with those of later lines that lead up to this step."""
+    steps, line = steps_of(code), _start(steps_of(code)[at])[0]
+    before = itertools.takewhile(lambda s: not 0 < _start(s)[0] < line, reversed(steps[:at]))
+    return [s for s in before if _start(s)[0] > line][::-1] + line_of(code, steps[at])
+
+
+def without_messages(steps: list[Instruction]) -> list[Instruction]:
+    """The steps, less those on the lines that only print or log."""
+    lines = {_start(s)[0] for s in steps if type(s.argval) is str and s.argval in _MESSAGES}
+    lines -= {_start(s)[0] for s in steps if s.opname.startswith("STORE") or "_IF_" in s.opname}
+    return [step for step in steps if _start(step)[0] not in lines]
 
 
 def loads_in(steps: Iterable[Instruction]) -> list[str]:

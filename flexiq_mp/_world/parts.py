@@ -58,11 +58,11 @@ class Unsent(NamedTuple):
 
 
 class CachedResult(NamedTuple):
-    """A result that a cached function holds in the caller. Its values are not stored."""
+    """A cached function whose results the caller may have changed. Their values are not stored."""
 
-    call: bytes  # a pickle of the function and its arguments
+    function: bytes  # a pickle of its place, or of a script's function
     token: str  # which stands for the values
-    checksums: list[int]
+    is_by_caller: bool  # whether the change is in the calling code, and not only in some module
 
 
 class Part(NamedTuple):

@@ -57,7 +57,8 @@ class Reach:
         self.code: list[tuple[str, CodeType]] = []  # of the modules, with their names
         # The user's other code, with its function if there is only one.
         self.script: dict[CodeType, FunctionType | None] = {}
-        self.cached: list[Any] = []  # `functools.cache` functions, each after those that it calls
+        # The `functools.cache` functions, each after those that it calls, with a module's place.
+        self.cached: dict[Any, Place] = {}
         self.routines: list[Any] = []  # the functions that the code names, those of libraries too
         self.classes: list[type] = []
         self._visited: dict[object, object] = {}  # The values keep the ids in the keys unique.
@@ -77,7 +78,7 @@ class Reach:
         elif type(obj) is FunctionType:
             self.visit_code(obj)
         elif type(obj) is CachedFunction and obj not in self.cached:
-            self.cached.insert(0, obj)  # A pickler meets a function before its globals.
+            self.cached = {obj: (), **self.cached}  # A pickler meets its globals after it.
 
     def visit_whole(self, module: ModuleType) -> None:
         """Follow all the variables of a module, if it is the user's."""
@@ -168,7 +169,7 @@ class Reach:
             if _is_wrapper(function):
                 self._inner((*place, "__wrapped__"), attributes(function)["__wrapped__"])
             if type(function) is CachedFunction:
-                self.cached.append(function)
+                self.cached[function] = place
             return
         if function.__globals__ is vars(functools) and "registry" in vars(function):
             self.variables[(*place, REGISTRY)] = dict(function.registry)  # type: ignore[attr-defined]

@@ -14,7 +14,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from importlib.machinery import SourceFileLoader
-from types import CodeType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -88,6 +88,21 @@ def _digest_of_code(code: CodeType | bytes) -> str:
     from flexiq_mp._fingerprint.digests import fingerprint
 
     return fingerprint(code, "code")["code"]
+
+
+def of_callers() -> Iterator[str]:
+    """The user's files that are making this call, and a notebook's cells."""
+    import linecache
+
+    frame: FrameType | None = sys._getframe()
+    paths: dict[str, None] = {}
+    while frame:
+        paths[frame.f_code.co_filename], frame = None, frame.f_back
+    yield from ("".join(linecache.getlines(path)) for path in paths if is_user_file(path))
+    if (
+        type(cells := attributes(sys.modules.get("__main__")).get("_ih")) is list
+    ):  # IPython's history
+        yield from map(str, cells)
 
 
 def nested_code(code: CodeType | None) -> Iterator[CodeType]:

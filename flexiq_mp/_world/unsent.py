@@ -64,7 +64,7 @@ def _checksums(root: Any) -> dict[int, int]:
             code = value.__code__
             value = repr([code.co_names, [each for each in code.co_consts if type(each) is str]])
         if type(value) is str:
-            found[_checksum(path)] = short_checksum(value)
+            found[_checksum(path)] = _checksum(value) & _CHECKSUM_MASK
         elif len(path) < _MAX_DEPTH:
             members = itertools.islice(_public_members(value), _MAX_VALUES)
             waiting += [((*path, name), each) for name, each in members]
@@ -79,10 +79,6 @@ def _public_members(value: Any) -> Iterable[tuple[str, Any]]:
         return zip(getattr(kind, "_fields", ()), value, strict=False)
     members = dict.items(value) if issubclass(kind, dict) else attributes(value).items()
     return [(name, each) for name, each in members if type(name) is str and name[:1] != "_"]
-
-
-def short_checksum(value: object) -> int:
-    return _checksum(value) & _CHECKSUM_MASK
 
 
 def _checksum(value: object) -> int:

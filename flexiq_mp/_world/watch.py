@@ -55,7 +55,7 @@ class WorldWatch:
         self._bound = [steady[place] for place in named]
         self._built = [p for p in steady if p[-1] in (places.REGISTRY, places.CONTEXT_VALUE)]
         values = [v for p, v in world.variables.items() if p in steady and type(v) not in SCALARS]
-        values += [result for each in world.cached.values() for result in each.results.values()]
+        values += [result for each in world.cached.values() for _, result in each.results]
         self._contents = Watch(values) if values else None
         self._libraries = [
             (entry, world.settings.get(name, {}))
@@ -95,6 +95,7 @@ class WorldWatch:
         for place in changed:
             _changes[place] = _recent_changes(place) + 1, time.monotonic()
         is_same = settings.is_equal(settings.changes_in(settings.TABLE), self._world.settings)
+        is_same &= not any(each.has_other_keys() for each in self._world.cached.values())
         return bool(changed) or not is_same or self.has_changed()
 
     def assignments(self) -> list[ReconstructorCall]:

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 LIB = """
         import dataclasses, functools, os, pathlib, tempfile, threading
         from support import note
@@ -76,51 +78,101 @@ def test_a_scripts_own_cached_function(project):
     """)
 
 
-def test_workers_compute_only_what_they_need_and_keep_it(project):
+@pytest.mark.parametrize(
+    "change",
+    [
+        "s = lib.settings(); s.rate = 5",
+        "from lib import settings as current; current().rate += 5",
+        "setattr(lib.settings(), 'rate', 5)",
+        "database = lib.settings().database; database.host = 'other'",
+        "lib.set_rate(5)",
+        "lib.override(lib.settings(), 5)",
+        "from unittest import mock; mock.patch.object(lib.settings(), 'rate', 5).start()",
+        "lib.typed('a', size=1).update(size=5)",
+        "lib.Holder.options().rate = 5",
+        "lib.parser().prog = 'other'",
+    ],
+)
+def test_each_way_to_make_a_change(project, change):
     project(
-        """
+        f"""
         import lib
-        from support import notes
-        def pids(task): return {fq.map(task, [0], workers=1)[0][0] for _ in range(3)}
-        lib.settings()
-        assert len(pids(lambda x: (os.getpid(), lib.rate(x)))) == 1
-        assert len(notes("settings")) == 2
-        lib.look_up("Paris")
-        assert len(pids(lambda x: (os.getpid(), lib.look_up(x)))) == 1
-        assert len(notes("look_up")) == 2
-        lib.settings().rate = 1
-        assert len(pids(lambda x: (os.getpid(), lib.rate(x)))) == 1
+        before = fq.map(lib.everything, [0], workers=1)
+        {change}
+        assert same(lib.everything, [0]) != before
         """,
         lib=LIB
         + """
+        import argparse
+        def set_rate(rate): settings().rate = rate
+        def override(target, rate): target.rate = rate
+        @functools.lru_cache(typed=True)
+        def typed(name, size): return {"size": size, "lock": threading.Lock()}
         @functools.cache
-        def look_up(city): return {"city": city, "noted": note("look_up") and 0}
+        def parser(): return argparse.ArgumentParser("own")
+        class Holder:
+            @classmethod
+            @functools.cache
+            def options(cls): return Settings()
+        def everything(_):
+            return settings(), typed("a", size=1)["size"], Holder.options(), parser().prog
         """,
     )
 
 
-def test_what_each_process_makes_anew_stays_its_own(project):
+def test_a_result_that_the_script_only_reads_is_left_alone(project):
     project(
         """
         import warnings
         import lib
-        lib.scratch()["size"], lib.client().port = 2, 0
+        from support import notes
+        warnings.simplefilter("error")
+        pids = set()
+        for _ in range(3):
+            lib.count(0), lib.unused()["started"]
+            pids |= {*fq.map(lib.count, [0], workers=1)}
+        for _ in range(2):
+            lib.count(0)
+            fq.map(lib.count, [0], workers=1, run_id="r", store="runs.db")
+        assert (len(pids), len(notes("unused"))) == (1, 1)
+        """,
+        lib=LIB
+        + """
+        import time
+        @functools.cache
+        def state(): return {"started": time.time(), "calls": 0}
+        @functools.cache
+        def unused(): return {"started": note("unused")}
+        def count(x):
+            state()["calls"] += 1
+            return unused() if x else os.getpid()
+        """,
+    )
+
+
+def test_other_entries_stay_the_workers_own(project):
+    project(
+        """
+        import warnings
+        import lib
+        lib.scratch()["size"] = 2
         with warnings.catch_warnings(record=True) as caught:
-            [(pid, scratch, port)] = fq.map(lib.own, [0], workers=1)
-        assert scratch["folder"] != lib.scratch()["folder"]
-        assert (scratch["pid"], scratch["size"], port) == (pid, 2, pid)
+            pids = set()
+            for _ in range(2):
+                [(pid, folder, size)] = fq.map(lib.own, [0], workers=1)
+                assert folder != lib.scratch()["folder"] and size == 2
+                pids.add(pid)
+            assert len(pids) == 1 and not caught
+            lib.scratch()["size"] = lib.threading.Lock()
+            fq.map(lib.own, [0], workers=1)
         [warning] = caught
-        assert "cached result of scratch() differs" in str(warning.message)
+        assert "cached result of scratch() cannot be copied" in str(warning.message)
         """,
         lib=LIB
         + """
         @functools.cache
-        def scratch(): return {"folder": tempfile.mkdtemp(dir="."), "pid": os.getpid(), "size": 1}
-        class Client:
-            def __init__(self): self.lock, self.port = threading.Lock(), os.getpid()
-        @functools.cache
-        def client(): return Client()
-        def own(_): return os.getpid(), scratch(), client().port
+        def scratch(): return {"folder": tempfile.mkdtemp(dir="."), "size": 1}
+        def own(_): return os.getpid(), scratch()["folder"], scratch()["size"]
         """,
     )
 
@@ -144,12 +196,15 @@ def test_the_values_decide_a_rerun_and_are_not_stored(project):
         """
         import lib
         def run(): return fq.map(lib.task, [0], run_id="r", store="runs.db", workers=1)
+        fq.map(lib.task, [0], run_id="unchanged", store="runs.db", workers=1)
         lib.account()["limit"], lib.account()["url"] = 2, "db://" + "hunter" * 2
         assert run() == [(2, 17)]
         lib.account()["token"] = "rotated"
         assert run() == [(2, 17)]
         lib.account()["limit"] = 3
         assert "account() changed" in refusal(run)
+        again = lambda: fq.map(lib.task, [0], run_id="unchanged", store="runs.db", workers=1)
+        assert "account() is new" in refusal(again)
         """,
         lib="""
         import functools

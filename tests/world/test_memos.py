@@ -281,6 +281,18 @@ GETTER = """
             except KeyError:
                 TABLE[key] = path
             return TABLE[key]
+        def over_lines(_, path):
+            name = os.path.join(
+                "models",
+                path,
+            )
+            return get(name)
+        def by_choice(_, path):
+            if path == "a":
+                name = "first"
+            else:
+                name = "second"
+            return get(name)
         def on_one_line(_, path):
             global MODEL
             MODEL = MODEL or path
@@ -328,6 +340,8 @@ def test_a_memo_follows_the_arguments_that_it_was_filled_from(project):
             lambda: check(lib.look_up, path=PATH),
             lambda: check(lib.by_local, path=PATH),
             lambda: check(lib.by_error, path=PATH),
+            lambda: check(lib.over_lines, path=PATH),
+            lambda: check(lib.by_choice, path=PATH),
             lambda: check(lib.Predictor(PATH)),
         ]:
             for PATH in "ab":
@@ -339,6 +353,8 @@ def test_a_memo_follows_the_arguments_that_it_was_filled_from(project):
         with fq.Executor(workers=1) as executor:
             for task, expected in (lib.first, "a"), (lib.second, "b"):
                 assert executor.submit(task, 0).result() == expected
+            for task, path in (lib.predict, "c"), (lib.on_one_line, "d"):
+                assert executor.submit(task, 0, path).result() == path
         """,
         lib=LIB + GETTER,
     )
@@ -357,6 +373,7 @@ def test_a_worker_stays_while_its_memos_have_the_same_arguments(project):
         by_default = lambda x: (os.getpid(), lib.get()), lambda x: (os.getpid(), lib.get(device=x))
         assert len(workers(*by_default)) == 1
         assert len(workers(lambda x: (os.getpid(), lib.first(x)), lib.early, lib.early)) == 1
+        assert len(workers(lib.warns_once, lib.warns_once)) == 1
         assert len(workers(lib.keyed, lib.keyed)) == 1
         """,
         lib=LIB
@@ -367,10 +384,38 @@ def test_a_worker_stays_while_its_memos_have_the_same_arguments(project):
             if key not in TABLE:
                 TABLE[key] = os.getpid(), x * y
             return TABLE[key]
+        def warns_once(x):
+            global IS_LOADED
+            if not IS_LOADED:
+                IS_LOADED = True
+                print("odd", x)
+            return os.getpid(), x
         def early(x):
             if ROWS:
                 return os.getpid(), x
             ROWS.append(1)
             return os.getpid(), x
         """,
+    )
+
+
+def test_many_methods_of_one_name_are_each_followed_once(project):
+    subclass = """
+        class Loader{}(Loader{}):
+            def load(self, path): return super().load(path)"""
+    project(
+        """
+        import lib
+        for path in "ab":
+            assert fq.map(lambda _: lib.Loader30().load(path), [0], workers=1) == [path]
+        """,
+        lib="""
+        MODEL = None
+        class Loader0:
+            def load(self, path):
+                global MODEL
+                if MODEL is None:
+                    MODEL = path
+                return MODEL"""
+        + "".join(subclass.format(n + 1, n) for n in range(30)),
     )
