@@ -120,7 +120,7 @@ class WorkerEnvironment:
         for trigger, plugins in settings.PLUGINS.items() if world.plugins else ():
             if not set(plugins).isdisjoint(world.plugins):
                 self._when_imported(trigger)
-        if world.variables or world.unsent or self._installer:
+        if world.variables or world.unsent or world.clearings or self._installer:
             with self.loading():
                 self._differing = self._variables.install(
                     world, serializer.registry, self._context.environment

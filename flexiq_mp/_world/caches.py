@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import re
 from collections.abc import Iterable, Iterator
+from types import FunctionType
 from typing import Any
 
 from flexiq_mp._pickling.origins import CachedFunction, attributes, is_user_module, user_modules
+from flexiq_mp._world import sources
 from flexiq_mp._world.parts import Place
 
 _MAX_MEMBERS = 1000  # of a container that is searched for functions
@@ -32,6 +36,12 @@ class FunctionCaches:
     def keep_singletons(self) -> None:
         """Never clear the singletons that exist now."""
         self._is_kept |= dict.fromkeys(filter(_holds_singleton, cached_functions()), True)
+
+    def try_clear(self, cached: Any) -> bool:
+        """Clear one cache, unless it may hold a singleton that an import or an initializer made."""
+        if is_clearable := not self._is_kept.get(cached, True):
+            cached.cache_clear()
+        return is_clearable
 
     def clear_all(self) -> None:
         for cached in self._clearable():
@@ -97,3 +107,23 @@ def _variables_read(cached: Any) -> set[Place] | None:
             for each in members if is_small else [value]:
                 is_code = inspect.isfunction(each) or isinstance(each, type | CachedFunction)
                 reach.visit(each if is_code else type(each))
+
+
+def times_cleared(cached: Any, reached: frozenset[str]) -> int | None:
+    """How many of a notebook's cells have cleared a cache. None if the running code may do so.
+
+    A cache that is empty in the caller shows no trace of that, so the source has to.
+    """
+    pattern = _clearing(cached.__name__, reached, len(user_modules()))
+    if any(map(pattern.search, sources.running_files())):
+        return None
+    return sum(1 for cell in sources.cells() if pattern.search(cell))
+
+
+@functools.lru_cache(64)
+def _clearing(name: str, reached: frozenset[str], module_count: int) -> re.Pattern[str]:
+    """Matches a call that clears the cache, itself or through one of the user's functions."""
+    code = (each.__code__ for _, each in user_members() if type(each) is FunctionType)
+    clearers = {each.co_name for each in code if {name, "cache_clear"} <= set(each.co_names)}
+    calls = [f"{name}.cache_clear", *(clearers - reached)]
+    return re.compile(f"(?:{'|'.join(map(re.escape, calls))})\\(")

@@ -308,15 +308,18 @@ class World:
     def _add_cached_results(self, part: Part) -> None:
         reach = self._reach
         assert reach
-        for cached in [each for each in reach.cached if each not in self.cached]:
-            from flexiq_mp._world.cached_results import Taken
+        if not (new := {each: at for each, at in reach.cached.items() if each not in self.cached}):
+            return
+        from flexiq_mp._world.cached_results import Taken
+        from flexiq_mp._world.caches import times_cleared
 
-            code = [*(each for _, each in reach.code), *reach.script]
-            reached = frozenset(each.co_name for each in code)
-            self.cached[cached] = taken = Taken(
-                cached, reach.cached[cached], reached, self._registry
-            )
+        code = [*(each for _, each in reach.code), *reach.script]
+        reached = frozenset(each.co_name for each in code)
+        for cached, place in new.items():
+            self.cached[cached] = taken = Taken(cached, place, reached, self._registry)
             part.results.extend(filter(None, [taken.record]))
+            if place and (count := times_cleared(cached, reached)) != 0:
+                part.clearings[place] = str(count or os.urandom(8).hex())
 
     def _add_object(self, reach: Reach, home: tuple[str, str]) -> None:
         """Send the attributes of an object that travels by reference."""

@@ -23,6 +23,7 @@ from flexiq_mp._world.instructions import (
     mentions,
     parameters_of,
     split_arguments,
+    statement_at,
     steps_of,
     without_messages,
     without_returns,
@@ -62,7 +63,7 @@ class Fillers:
 
         `entries` are functions that unknown code calls too.
         """
-        seen, entries = set[tuple[CodeType, str]](), set(entries)
+        seen, entries = set[tuple[CodeType, str | int]](), set(entries)
         for code, at in self._mentions(memo):
             test, branch = branch_after(code, at)
             if branch and memo in written(code, branch):
@@ -104,12 +105,16 @@ class Fillers:
         code: CodeType,
         steps: list[Instruction],
         known: set[str],
-        seen: set[tuple[CodeType, str]],
+        seen: set[tuple[CodeType, str | int]],
         entries: set[CodeType],
     ) -> Iterator[Source]:
         """Yield the steps, and those from which their local variables come, here and in callers."""
-        found, assignments = locals_behind(code, steps, known | {"cls"})
-        yield from (Source(code, each) for each in (steps, *assignments))
+        found, deciding = locals_behind(code, steps, known | {"cls"})
+        yield Source(code, steps)
+        for at in deciding:
+            if (code, at) not in seen:
+                seen.add((code, at))
+                yield Source(code, statement_at(code, at))
         for local in sorted(found):
             if local == "self":
                 yield Source(code, [], is_own=True)

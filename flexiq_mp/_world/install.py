@@ -13,7 +13,7 @@ from flexiq_mp._model.payloads import Payload
 from flexiq_mp._pickling import module_objects
 from flexiq_mp._pickling.initializer import state_of
 from flexiq_mp._pickling.layout import PickleBuffers, open_payload
-from flexiq_mp._pickling.origins import user_modules
+from flexiq_mp._pickling.origins import CachedFunction, user_modules
 from flexiq_mp._pickling.reading import PICKLING_ERRORS, read
 from flexiq_mp._pickling.registry import DefinitionRegistry
 from flexiq_mp._world import places, unsent
@@ -42,6 +42,7 @@ class Installer:
         self._unloadable: set[Place] = set()  # whose last value could not be unpickled
         self._versions: dict[Place, object] = {}  # a new object with each assignment
         self._unseeded: set[Place] = set()  # Those with a generator pickle anew in each run.
+        self._clearings: dict[Place, str] = {}
         self.memos = Memos()
         self._environment = current_environment()
         self._caches = FunctionCaches()
@@ -57,12 +58,13 @@ class Installer:
         changed = set(places.assigned_by_calls)
         while places.assigned_by_calls:
             self._note(places.assigned_by_calls.pop(), MISSING)
+        changed.update(self._follow_clearings(world.clearings))
         wanted = {place: each for each in world.variables for place in each.places}
         for place in self._unpatched.keys() - wanted.keys():
             changed.add(place)
             places.put(place, self._unpatched.pop(place))
             self._note(place, MISSING)
-        needed = [*wanted, *(each.place for each in world.unsent)]
+        needed = [*wanted, *world.clearings, *(each.place for each in world.unsent)]
         for module in dict.fromkeys(place[0] for place in needed if place):
             # If this fails, the task fails in the same way, if it needs the module.
             with contextlib.suppress(*PICKLING_ERRORS):
@@ -99,6 +101,14 @@ class Installer:
             and _is_empty_in_caller(each, registry)
             for each in world.variables
         )
+
+    def _follow_clearings(self, clearings: dict[Place, str]) -> Iterator[Place]:
+        """Clear the caches that the caller may have cleared, and yield their places."""
+        for place, mark in clearings.items() - self._clearings.items():
+            self._clearings[place] = mark
+            if type(cached := places.get(place)) is CachedFunction and cached.cache_info().currsize:
+                self.memos.are_stale |= not self._caches.try_clear(cached)
+                yield place
 
     def _inputs(self, wanted: dict[Place, Variables], environment: object) -> Inputs:
         """What stands for the present values. Each run assigns some anew, changed or not."""

@@ -130,22 +130,28 @@ def locals_in(steps: Iterable[Instruction], action: str) -> set[str]:
 
 def locals_behind(
     code: CodeType, steps: list[Instruction], known: Set[str]
-) -> tuple[set[str], list[list[Instruction]]]:
-    """The local variables that the steps come from, but for `known` ones, and their assignments."""
-    found, lines, waiting = set[str](), [], locals_in(steps, "LOAD")
+) -> tuple[set[str], set[int]]:
+    """The local variables that the steps come from, but for `known` ones, and where they do."""
+    found, places, waiting = set[str](), set[int](), locals_in(steps, "LOAD")
     while waiting := waiting - found - known:
         found.add(local := waiting.pop())
-        stores = [at for at, s in enumerate(steps_of(code)) if local in locals_in([s], "STORE")]
-        statements = [_statement(code, at) for at in stores]
-        if len(stores) + (local in parameters_of(code)) > 1:  # Any earlier test may choose.
-            tests = (at for at, s in enumerate(steps_of(code)[: stores[-1]]) if "_IF_" in s.opname)
-            statements += [_statement(code, at) for at in tests]
-        lines += statements
-        waiting |= locals_in(itertools.chain(*statements), "LOAD")
-    return found, lines
+        deciding, used = _deciding(code, local)
+        places |= deciding
+        waiting |= used
+    return found, places
 
 
-def _statement(code: CodeType, at: int) -> list[Instruction]:
+@functools.lru_cache(4096)
+def _deciding(code: CodeType, local: str) -> tuple[set[int], set[str]]:
+    """The steps that decide a local variable's value, and the variables of their statements."""
+    steps = steps_of(code)
+    found = [at for at, s in enumerate(steps) if _is_local(s) and local in locals_in([s], "STORE")]
+    if len(found) + (local in parameters_of(code)) > 1:  # Any earlier test may choose.
+        found += [at for at, step in enumerate(steps[: found[-1]]) if "_IF_" in step.opname]
+    return set(found), locals_in((s for at in found for s in statement_at(code, at)), "LOAD")
+
+
+def statement_at(code: CodeType, at: int) -> list[Instruction]:
     """The steps of this line, with those of later lines that lead up to this step."""
     steps, line = steps_of(code), _start(steps_of(code)[at])[0]
     before = itertools.takewhile(lambda s: not 0 < _start(s)[0] < line, reversed(steps[:at]))

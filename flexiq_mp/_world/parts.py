@@ -76,10 +76,13 @@ class Part(NamedTuple):
     plugins: list[str]
     arguments: dict[Place, str]  # by memo, a digest of those that tasks may fill it from
     results: list[CachedResult]
+    clearings: dict[
+        Place, str
+    ]  # by cached function: what differs if the caller may have cleared it
 
     @classmethod
     def empty(cls) -> Self:
-        return cls({}, [], [], [], {}, [], {}, [])
+        return cls({}, [], [], [], {}, [], {}, [], {})
 
 
 def part_number(name: str) -> int | None:
@@ -92,7 +95,7 @@ def encode(part: Part) -> Payload:
     sources = {name: tuple(source) for name, source in part.sources.items()}
     lists = part.variables, part.outlines, part.unsent, part.results
     records = [[*map(tuple, each)] for each in lists]
-    plain: Any = sources, *records, part.settings, part.plugins, part.arguments
+    plain: Any = sources, *records, part.settings, part.plugins, part.arguments, part.clearings
     data = marshal.dumps(plain, _MARSHAL_VERSION)
     return Payload(data) if len(data) <= _MAX_INLINE_BYTES else Payload(b"", Blob.write([data]))
 
@@ -100,7 +103,7 @@ def encode(part: Part) -> Payload:
 def decode(payload: Payload) -> Part:
     require_intact(payload)
     plain = marshal.loads(payload.blob.map() if payload.blob else payload.data)
-    sources, variables, outlines, unsent, results, settings, plugins, arguments = plain
+    sources, variables, outlines, unsent, results, settings, plugins, arguments, clearings = plain
     return Part(
         {name: ModuleSource(*source) for name, source in sources.items()},
         [Variables(*each) for each in variables],
@@ -110,6 +113,7 @@ def decode(payload: Payload) -> Part:
         plugins,
         arguments,
         [CachedResult(*each) for each in results],
+        clearings,
     )
 
 
@@ -137,5 +141,6 @@ def merge(parts: Iterable[Part]) -> Part:
         merged.settings.update(part.settings)
         merged.plugins.extend(part.plugins)
         merged.arguments.update(part.arguments)
+        merged.clearings.update(part.clearings)
         merged.results.extend(part.results)
     return merged

@@ -90,19 +90,25 @@ def _digest_of_code(code: CodeType | bytes) -> str:
     return fingerprint(code, "code")["code"]
 
 
-def of_callers() -> Iterator[str]:
+def of_callers() -> list[str]:
     """The user's files that are making this call, and a notebook's cells."""
+    return [*running_files(), *cells()]
+
+
+def running_files() -> list[str]:
     import linecache
 
     frame: FrameType | None = sys._getframe()
     paths: dict[str, None] = {}
     while frame:
         paths[frame.f_code.co_filename], frame = None, frame.f_back
-    yield from ("".join(linecache.getlines(path)) for path in paths if is_user_file(path))
-    if (
-        type(cells := attributes(sys.modules.get("__main__")).get("_ih")) is list
-    ):  # IPython's history
-        yield from map(str, cells)
+    return ["".join(linecache.getlines(path)) for path in paths if is_user_file(path)]
+
+
+def cells() -> list[str]:
+    """The cells that IPython has run, once for each time."""
+    history = attributes(sys.modules.get("__main__")).get("_ih")
+    return list(map(str, history)) if type(history) is list else []
 
 
 def nested_code(code: CodeType | None) -> Iterator[CodeType]:

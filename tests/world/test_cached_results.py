@@ -217,3 +217,53 @@ def test_the_values_decide_a_rerun_and_are_not_stored(project):
     assert b"account" in stored
     assert b"hunterhunter" not in stored
     assert b"fetchedfetched" not in stored
+
+
+CONFIG = """
+        import functools, os, pathlib
+        from support import note
+        @functools.cache
+        def config():
+            note("config")
+            return pathlib.Path("config.txt").read_text()
+        @functools.cache
+        def shouted(): return config().upper()
+        def task(_): return config(), shouted()
+        def reload(): config.cache_clear()
+"""
+
+
+@pytest.mark.parametrize("clear", ["lib.config.cache_clear()", "lib.reload()"])
+def test_workers_clear_a_cache_that_the_script_clears(project, clear):
+    project(
+        f"""
+        import lib
+        for text in "abc":
+            lib.pathlib.Path("config.txt").write_text(text)
+            {clear}
+            assert fq.map(lib.task, [0], workers=1) == [(text, text.upper())]
+        """,
+        lib=CONFIG,
+    )
+
+
+def test_a_notebooks_cell_clears_a_cache_once_each_time_that_it_runs(project):
+    pytest.importorskip("IPython")
+    project(
+        """
+        from IPython import InteractiveShell
+        from support import notes
+        shell = InteractiveShell.instance()
+        def run(cell): shell.run_cell(cell, store_history=True).raise_error()
+        run("import lib, flexiq_mp as fq")
+        for count, text in enumerate("abc", 1):
+            run(f"lib.pathlib.Path('config.txt').write_text({text!r})")
+            if count > 1:
+                run("lib.config.cache" + "_clear()")
+            for _ in range(2):
+                run(f"assert fq.map(lib.task, [0], workers=1) == [({text!r}, {text.upper()!r})]")
+            assert len(notes("config")) == count
+        """,
+        lib=CONFIG,
+        env={"IPYTHONDIR": "ipython"},
+    )
