@@ -62,9 +62,11 @@ class Snapshotter:
                     return self._copy_nested(value, copy, places)
             return copy
         if kind is tuple:
-            if self._all_immutable(map(type, value)):
-                return value
-            return self._copy_nested(value, list(value), enumerate(value))
+            immutable = self._immutable
+            for part in value:
+                if type(part) not in immutable:
+                    return self._copy_nested(value, list(value), enumerate(value))
+            return value
         if kind in self._immutable:
             return value
         if kind not in self._copiers:
