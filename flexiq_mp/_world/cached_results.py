@@ -101,6 +101,8 @@ def _plain_text(entry: object) -> str | None:
     def text_of(value: Any, depth: int) -> str:
         nonlocal room
         kind = type(value)
+        if hasattr(kind, "get_secret_value"):  # pydantic's, whose `repr` is the same for any value
+            return f"Secret({text_of(value.get_secret_value(), depth)})"
         is_value = issubclass(kind, Enum) or kind.__module__.partition(".")[0] in _VALUE_PACKAGES
         if (is_value or kind in SCALARS) and (kind not in (str, bytes) or not value[_MAX_LENGTH:]):
             return repr(value)

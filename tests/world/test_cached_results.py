@@ -267,3 +267,24 @@ def test_a_notebooks_cell_clears_a_cache_once_each_time_that_it_runs(project):
         lib=CONFIG,
         env={"IPYTHONDIR": "ipython"},
     )
+
+
+def test_a_secret_that_hides_its_value_is_compared_by_it(project):
+    Path("site-packages").mkdir()
+    Path("site-packages/pydantic.py").write_text(
+        "class SecretStr:\n"
+        "    def __init__(self, value): self._value = value\n"
+        "    def get_secret_value(self): return self._value\n"
+        "    def __repr__(self): return 'SecretStr(***)'\n"
+    )
+    project(
+        """
+        import functools
+        from pydantic import SecretStr
+        @functools.cache
+        def settings(): return {"pin": SecretStr("one")}
+        settings()["pin"] = SecretStr("two")
+        same(lambda _: settings()["pin"].get_secret_value())
+        """,
+        env={"PYTHONPATH": "site-packages"},
+    )
