@@ -30,7 +30,7 @@ from flexiq_mp._pickling.watch import Watch
 from flexiq_mp._runs.environment import current_environment, current_settings
 from flexiq_mp._worker.calls import call_after, call_with
 from flexiq_mp._world.capture import CallerSerializer
-from flexiq_mp._world.settings import CACHED_RESULTS
+from flexiq_mp._world.settings import CACHED_RESULTS, CACHED_RESULTS_FACT
 from flexiq_mp._world.watch import WorldWatch
 from flexiq_mp.errors import SerializationError
 
@@ -205,7 +205,7 @@ class FunctionCache:
         """Whether the last call is the first to need a part of the context that has changed."""
         global _missed_results
         self.has_grown = False
-        given = self._context.facts.get("cached results", {})
+        given = self._context.facts.get(CACHED_RESULTS_FACT, {})
         has_all = not self._world.cached or given.keys() == CACHED_RESULTS.keys()
         # Not for ever, since another thread may keep changing a result.
         _missed_results = 0 if has_all else _missed_results + 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from flexiq_mp._pickling.reconstructors import Reduction, rebuild, reconstructor
@@ -34,6 +35,17 @@ def family_of(kind: type) -> Any:
         return _family_of(kind)
     except TypeError:  # Its metaclass has left it without a hash.
         return _family_of.__wrapped__(kind)
+
+
+def global_generators() -> Iterator[Any]:
+    """Yield the generators behind `random.random` and its like, of the loaded libraries."""
+    for module, name in (
+        ("random", "_inst"),
+        ("numpy.random.mtrand", "_rand"),
+        ("torch", "default_generator"),
+    ):
+        if (generator := getattr(sys.modules.get(module), name, None)) is not None:
+            yield generator
 
 
 def mix(*parts: object) -> bytes:

@@ -9,7 +9,7 @@ from typing import Any
 
 from flexiq_mp._ipc.messages import DEFAULT_LOGS, CallerEnvironment, LogSettings
 from flexiq_mp._world import settings as world_settings
-from flexiq_mp._world.settings import CACHED_RESULTS, LOCAL_TABLE, changes_in
+from flexiq_mp._world.settings import CACHED_RESULTS, CACHED_RESULTS_FACT, LOCAL_TABLE, changes_in
 from flexiq_mp.errors import FlexiqError
 
 _latest = CallerEnvironment()
@@ -34,7 +34,7 @@ def current_environment(
     global _latest
     facts = changes_in(LOCAL_TABLE)
     if CACHED_RESULTS:
-        facts["cached results"] = dict(CACHED_RESULTS)
+        facts[CACHED_RESULTS_FACT] = dict(CACHED_RESULTS)
     if not is_own_call:  # The run's modules are not to read this command line.
         facts["process"] = {k: v for k, v in facts["process"].items() if k != "argv"}
     environment, logs = world_settings.current_environment(), _log_settings()

@@ -23,7 +23,7 @@ from flexiq_mp._world.parts import ModuleSource, Part, Place
 from flexiq_mp._world.settings import Options
 
 if TYPE_CHECKING:
-    from flexiq_mp._world.cached_results import Results
+    from flexiq_mp._world.cached_results import WorkerResults
     from flexiq_mp._world.install import Installer
 
 _TABLE = settings.TABLE | settings.LOCAL_TABLE
@@ -63,7 +63,7 @@ class WorkerEnvironment:
         self._installer: Installer | None = None
         self._awaited: set[str] = set()
         self._differing: list[Place] = []
-        self._results: Results | None = None
+        self._results: WorkerResults | None = None
         self._other_results: list[Any] = []
         self._has_run_tasks = False
         self._released_directory = ""
@@ -129,10 +129,10 @@ class WorkerEnvironment:
             self._install_results(serializer)
 
     def _install_results(self, serializer: Serializer) -> None:
-        from flexiq_mp._world.cached_results import Results
+        from flexiq_mp._world.cached_results import WorkerResults
 
-        self._results = self._results or Results()
-        values = self._context.facts.get("cached results", {})
+        self._results = self._results or WorkerResults()
+        values = self._context.facts.get(settings.CACHED_RESULTS_FACT, {})
         with self.loading():
             self._other_results = self._results.install(
                 self._world.results, values, serializer.registry, is_used=self._has_run_tasks

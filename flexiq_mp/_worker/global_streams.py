@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
-from typing import Any
 
 from flexiq_mp._pickling import random_states
 from flexiq_mp._pickling.origins import user_file
@@ -34,15 +32,5 @@ def take_is_needed() -> bool:
 def separate(salt: object = None) -> None:
     """Reseed each global generator from its own state and the salt, or without one, at random."""
     salt = os.urandom(16) if salt is None else salt
-    for generator in _global_generators():
+    for generator in random_states.global_generators():
         random_states.reseed(generator, random_states.mix(random_states.draw(generator), salt))
-
-
-def _global_generators() -> Iterator[Any]:
-    for module, name in (
-        ("random", "_inst"),
-        ("numpy.random.mtrand", "_rand"),
-        ("torch", "default_generator"),
-    ):
-        if (generator := getattr(sys.modules.get(module), name, None)) is not None:
-            yield generator

@@ -32,8 +32,7 @@ def describe(
     # A function that the script does not call by its name is a step, or is passed around.
     called = set[str]().union(*map(words_in, reach.script))
     entries = frozenset(code for code in given if code.co_name not in called)
-    code = *(each for _, each in reach.code), *reach.script
-    found = _sources(code, entries, frozenset(names.values()))
+    found = _sources(reach.all_code, entries, frozenset(names.values()))
     digests = {}
     for place, name in names.items():
         if sources := found.get(name):

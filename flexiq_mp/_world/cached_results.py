@@ -158,7 +158,7 @@ def _keys_changed(
     return by_caller | changed_keys(name, texts, modules, reached), bool(by_caller)
 
 
-class Taken:
+class CallerResults:
     """One function's results as the caller has them, which this puts among the local facts.
 
     What the `reached` functions change does not count, since tasks do that for themselves.
@@ -232,7 +232,7 @@ def _dumps(value: Any) -> bytes:
     return b""
 
 
-class Results:
+class WorkerResults:
     """The cached results of a worker that have been compared with the caller's.
 
     None is changed after tasks have read it, or changed back: they may have kept what they read.

@@ -22,7 +22,7 @@ from flexiq_mp._world.parts import ModuleSource, Part, Place
 from flexiq_mp.errors import SerializationError
 
 if TYPE_CHECKING:
-    from flexiq_mp._world.cached_results import Taken
+    from flexiq_mp._world.cached_results import CallerResults
     from flexiq_mp._world.reach import Reach
 
 # A part of a fingerprint with this mark is compared only if both runs have it.
@@ -90,7 +90,7 @@ class World:
         self.met: list[Any] = []  # by the picklers, and not yet followed
         self.settings = settings.changes_in(settings.TABLE)
         self.variables: dict[Place, Any] = {}
-        self.cached: dict[Any, Taken] = {}  # by function
+        self.cached: dict[Any, CallerResults] = {}  # by function
         self.packages: set[str] = set()  # of all that was met
         self.sources: dict[str, ModuleSource] = {}
         registry.met = self.met
@@ -104,7 +104,7 @@ class World:
         self._objects: set[Place] = set()
         self._given: set[CodeType] = set()  # of the functions that the call's own pickles hold
         self._arguments: dict[Place, str] = {}
-        self._token = ""
+        self._run_token = ""
 
     def take(self) -> dict[str, Payload]:
         """The definitions for all that is new since the last call."""
@@ -136,11 +136,11 @@ class World:
 
     def misses_a_seed(self) -> bool:
         """Whether the tasks draw from a global generator that this process's code seeds."""
-        if not (self._reach and self._reach.routines and "random" in sys.modules):
+        if not (self._reach and self._reach.functions and "random" in sys.modules):
             return False
         from flexiq_mp._world.global_draws import miss_a_seed
 
-        return miss_a_seed(self._reach.routines)
+        return miss_a_seed(self._reach.functions)
 
     def bindings(self) -> dict[Place, Any]:
         """What was at each place that was reached, be it a variable or a definition."""
@@ -300,8 +300,8 @@ class World:
         if self._reach and self.variables:
             from flexiq_mp._world.arguments import describe
 
-            self._token = self._token or os.urandom(16).hex()
-            now = describe(self._reach, self.variables, self._given, self._token)
+            self._run_token = self._run_token or os.urandom(16).hex()
+            now = describe(self._reach, self.variables, self._given, self._run_token)
             part.arguments.update(now.items() - self._arguments.items())
             self._arguments = now
 
@@ -310,13 +310,12 @@ class World:
         assert reach
         if not (new := {each: at for each, at in reach.cached.items() if each not in self.cached}):
             return
-        from flexiq_mp._world.cached_results import Taken
+        from flexiq_mp._world.cached_results import CallerResults
         from flexiq_mp._world.caches import times_cleared
 
-        code = [*(each for _, each in reach.code), *reach.script]
-        reached = frozenset(each.co_name for each in code)
+        reached = frozenset(each.co_name for each in reach.all_code)
         for cached, place in new.items():
-            self.cached[cached] = taken = Taken(cached, place, reached, self._registry)
+            self.cached[cached] = taken = CallerResults(cached, place, reached, self._registry)
             part.results.extend(filter(None, [taken.record]))
             if place and (count := times_cleared(cached, reached)) != 0:
                 part.clearings[place] = str(count or os.urandom(8).hex())

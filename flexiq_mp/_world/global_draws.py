@@ -11,9 +11,9 @@ from collections.abc import Collection
 from typing import Any
 
 from flexiq_mp._pickling.origins import attributes
+from flexiq_mp._pickling.random_states import global_generators
 from flexiq_mp._world import sources
 
-_GLOBAL_GENERATORS = ("random", "_inst"), ("numpy.random.mtrand", "_rand")
 _TORCH_DRAWS = {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "normal"}
 _TORCH_DRAWS |= {"bernoulli", "multinomial"}
 _SEEDS = frozenset({"seed", "manual_seed", "seed_everything", "set_seed"})
@@ -35,5 +35,4 @@ def _draws(function: Any) -> bool:
     ):
         return True
     owner = getattr(function, "__self__", None)
-    generators = (attributes(sys.modules.get(home)).get(name) for home, name in _GLOBAL_GENERATORS)
-    return owner is not None and any(owner is each for each in generators)
+    return owner is not None and any(owner is each for each in global_generators())

@@ -30,7 +30,7 @@ from flexiq_mp._world.places import CONTEXT_VALUE, MISSING, REGISTRY
 
 _READS_ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
 _READS_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "attrgetter", "__dict__"})
-_ROUTINES = {"function", "method", "builtin_function_or_method", "cython_function_or_method"}
+_FUNCTION_TYPES = {"function", "method", "builtin_function_or_method", "cython_function_or_method"}
 _PLAIN_TYPES = plain.NUMBERS | plain.STRINGS | plain.CONTAINERS
 _ACCESSORS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
@@ -59,11 +59,16 @@ class Reach:
         self.script: dict[CodeType, FunctionType | None] = {}
         # The `functools.cache` functions, each after those that it calls, with a module's place.
         self.cached: dict[Any, Place] = {}
-        self.routines: list[Any] = []  # the functions that the code names, those of libraries too
+        self.functions: list[Any] = []  # that the code names, those of libraries too
         self.classes: list[type] = []
         self._visited: dict[object, object] = {}  # The values keep the ids in the keys unique.
         self._named_only: list[tuple[Place, dict[str, Any]]] = []
         self._named_only_seen = 0, 0
+
+    @property
+    def all_code(self) -> tuple[CodeType, ...]:
+        """The user's code that was reached, in modules and in the script."""
+        return *(code for _, code in self.code), *self.script
 
     def visit(self, obj: Any) -> None:
         """Follow a function, class or module that a pickle holds or names."""
@@ -234,8 +239,8 @@ class Reach:
             if step == "__dict__":
                 break
             value = attributes(value).get(step)
-        if type(value).__name__ in _ROUTINES:
-            self.routines.append(value)
+        if type(value).__name__ in _FUNCTION_TYPES:
+            self.functions.append(value)
         self.visit_whole(value)
 
     def _import(self, statement: Import, package: str | None, names: frozenset[str]) -> None:

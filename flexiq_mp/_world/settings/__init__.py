@@ -18,6 +18,7 @@ from flexiq_mp._world.settings.standard import IMPORTED_TO_SET, LOCAL_TABLE
 __all__ = [
     "ALL_PLUGINS",
     "CACHED_RESULTS",
+    "CACHED_RESULTS_FACT",
     "IMPORTED_TO_SET",
     "LOCAL_TABLE",
     "PLUGINS",
@@ -32,6 +33,7 @@ __all__ = [
 TABLE = standard.TABLE | libraries.TABLE
 # By token, the values of `cached_results`. Like `LOCAL_TABLE`, they go to local workers only.
 CACHED_RESULTS: dict[str, Any] = {}
+CACHED_RESULTS_FACT = "cached results"  # their name in `CallerEnvironment.facts`
 # The names by which code reads the environment, or passes it to a program.
 READS_ENVIRONMENT = frozenset({"environ", "getenv", "subprocess", "system", "expandvars"})
 
