@@ -91,7 +91,7 @@ def announce_missed_seed() -> None:
     """Say, once in a process, that the script's seed does not decide the tasks' draws."""
     print_notice(
         "the tasks draw from a global random generator, and each worker has its own, which this "
-        "script's seed does not reach. For repeatable draws, give the call seed="
+        "script's seed does not reach. For repeatable draws, use seed=, or seed in the task"
     )
 
 

@@ -28,7 +28,7 @@ from flexiq_mp._runs.driver import drive
 from flexiq_mp._runs.manager import RunManager
 from flexiq_mp._runs.read_ahead import ResultReleaser
 from flexiq_mp._runs.result_buffer import ResultBuffer, Results
-from flexiq_mp._runs.spec import RunBuilder
+from flexiq_mp._runs.spec import RunBuilder, announce_any_missed_seed
 from flexiq_mp.errors import NotRunError, SerializationError
 
 
@@ -47,7 +47,7 @@ class FutureRun:
         self.function_cache = FunctionCache(builder.serializer, config.environment)
         self.futures: dict[int, Future] = {}
         self.is_open = True
-        self._manager = manager
+        self._manager, self._world = manager, builder.serializer.world
         self._lock = threading.RLock()
         self._unsent: list[object] = []
         self._blocks: list[Block] = []  # cut, and not yet sent
@@ -73,7 +73,7 @@ class FutureRun:
                 future = Future()
                 future.set_exception(error)
                 return future
-            if self.function_cache.has_grown and self.function_cache.missed_a_change():
+            if self.function_cache.has_grown and self._missed_a_change():
                 return None
             if not self._unsent:  # Later submissions join this one until the thread gets to it.
                 self.session.events.put(Wake())
@@ -90,12 +90,16 @@ class FutureRun:
                 return None
             self._cut_unsent()
             blocks = self.function_cache.blocks(fn, calls, self._cut)
-            if self.function_cache.has_grown and self.function_cache.missed_a_change():
+            if self.function_cache.has_grown and self._missed_a_change():
                 return None
             futures = [self._new_future(index) for index in range(self._cut, blocks[-1].stop)]
             self.session.events.put(Wake())
             self._blocks, self._cut = self._blocks + blocks, blocks[-1].stop
         return [*futures]
+
+    def _missed_a_change(self) -> bool:
+        announce_any_missed_seed(self._manager.mode, self._world)
+        return self.function_cache.missed_a_change()
 
     def is_current(self) -> bool:
         with self._lock:

@@ -42,7 +42,7 @@ from flexiq_mp._runs.environment import current_environment, current_settings
 from flexiq_mp._worker.call_shapes import bound, with_kwargs
 from flexiq_mp._worker.item_rng import nested_seed
 from flexiq_mp._worker.named_paths import shared_paths
-from flexiq_mp._world.capture import CallerSerializer
+from flexiq_mp._world.capture import CallerSerializer, World
 from flexiq_mp.errors import OptionError, WorkflowError
 
 if TYPE_CHECKING:
@@ -323,10 +323,8 @@ class RunBuilder:
                 definitions[SALT] = initializer.salt_for(self.serializer)
         if self.mode.is_durable and self.serializer.world:
             self._fingerprint[WORLD] = self.serializer.world.fingerprint(self._libraries)
-        has_no_seed = not initializer and all(plan.options.seed is None for plan in plans)
-        world = None if self.mode.is_inline else self.serializer.world
-        if has_no_seed and world and world.misses_a_seed():
-            announce_missed_seed()
+        if all(plan.options.seed is None for plan in plans):
+            announce_any_missed_seed(self.mode, self.serializer.world)
         plans = [self._store_memory_function(plan, definitions) for plan in plans]
         self.serializer.streams.advance()
         run_id = self.given_id or f"{_slug(name)}-{os.urandom(5).hex()}"
@@ -387,6 +385,12 @@ def dump_step(
             " partial or a closure. Put it in args or kwargs, alone or in a list, tuple or dict"
         )
     return payload
+
+
+def announce_any_missed_seed(mode: ExecutionMode, world: World | None) -> None:
+    """Say so if the tasks draw from a global generator that only the caller seeds."""
+    if world and not (mode.initializer or mode.is_inline) and world.misses_a_seed():
+        announce_missed_seed()
 
 
 def _slug(name: str) -> str:

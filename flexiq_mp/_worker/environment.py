@@ -33,8 +33,8 @@ _DIFFERS = (
     " Tasks use theirs: set it up in an initializer, as in Executor(initializer=...)"
 )
 _OTHER_RESULT = (
-    "Your change to the cached result of {}() cannot be copied to these workers. Tasks use theirs:"
-    " make the change in an initializer, as in Executor(initializer=...)"
+    "The cached result of {}() may differ between your process and its workers, which call the"
+    " function themselves. To change theirs, use an initializer, as in Executor(initializer=...)"
 )
 
 
@@ -63,8 +63,7 @@ class WorkerEnvironment:
         self._installer: Installer | None = None
         self._awaited: set[str] = set()
         self._differing: list[Place] = []
-        self._results: WorkerResults | None = None
-        self._other_results: list[Any] = []
+        self._worker_results: WorkerResults | None = None
         self._has_run_tasks = False
         self._released_directory = ""
         self.release_directory()
@@ -125,30 +124,29 @@ class WorkerEnvironment:
                 self._differing = self._variables.install(
                     world, serializer.registry, self._context.environment
                 )
-        if world.results or self._results:
-            self._install_results(serializer)
-
-    def _install_results(self, serializer: Serializer) -> None:
-        from flexiq_mp._world.cached_results import WorkerResults
-
-        self._results = self._results or WorkerResults()
-        values = self._context.facts.get(settings.CACHED_RESULTS_FACT, {})
-        with self.loading():
-            self._other_results = self._results.install(
-                self._world.results, values, serializer.registry, is_used=self._has_run_tasks
-            )
+        if world.results or self._worker_results:
+            values = self._context.facts.get(settings.CACHED_RESULTS_FACT, {})
+            with self.loading():
+                self._results.install(
+                    world.results, values, serializer.registry, is_used=self._has_run_tasks
+                )
 
     def warn_of_differences(self) -> None:
         """Name the variables that are not the caller's, now that any initializer has run."""
-        found = [(place[0], _DIFFERS.format(places.name_of(place))) for place in self._differing]
-        found += [(f.__module__, _OTHER_RESULT.format(f.__qualname__)) for f in self._other_results]
-        for module, message in found:
-            path = getattr(sys.modules.get(module), "__file__", None) or module
-            warnings.warn_explicit(message, RuntimeWarning, path, 0)
+        for place in self._differing:
+            message = _DIFFERS.format(places.name_of(place))
+            warnings.warn_explicit(message, RuntimeWarning, _file_of(place[0]), 0)
+
+    def warn_of_other_results(self) -> None:
+        """Name the cached functions whose results, as tasks have had them, are not the caller's."""
+        for cached in self._worker_results.take_differing() if self._worker_results else ():
+            # Only the caller's filters apply, since there is no item left to fail.
+            message = _OTHER_RESULT.format(cached.__qualname__)
+            warnings.showwarning(message, RuntimeWarning, _file_of(cached.__module__), 0)
 
     def has_stale_memos(self) -> bool:
         """Whether earlier tasks have kept something that the caller's changes have outdated."""
-        kept = self._installer and self._installer.memos, self._results
+        kept = self._installer and self._installer.memos, self._worker_results
         return any(each.are_stale for each in kept if each)
 
     def has_filled_variables(self, serializer: Serializer) -> bool:
@@ -166,8 +164,10 @@ class WorkerEnvironment:
     @contextlib.contextmanager
     def initializing(self) -> Iterator[None]:
         """What the block does to settings, variables and the environment stays for later runs."""
-        has_variables = bool(self._world.sources)
-        with self._variables.pinning(self._world) if has_variables else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if self._world.sources:
+                stack.enter_context(self._variables.pinning(self._world))
+                stack.enter_context(self._results.initializing())
             before = self._snapshot()
             yield
             self._by_initializer = self._changes_since(before)
@@ -178,6 +178,13 @@ class WorkerEnvironment:
 
         self._installer = Installer()
         return self._installer
+
+    @functools.cached_property
+    def _results(self) -> WorkerResults:
+        from flexiq_mp._world.cached_results import WorkerResults
+
+        self._worker_results = WorkerResults()
+        return self._worker_results
 
     @contextlib.contextmanager
     def _around_import(self, name: str, source: ModuleSource) -> Iterator[None]:
@@ -285,3 +292,7 @@ def _set_environment(wanted: Mapping[str, str]) -> None:
         del os.environ[name]
     os.environ.update(wanted.items() - os.environ.items())
     _platform.reload_time_zone()
+
+
+def _file_of(module: str) -> str:
+    return getattr(sys.modules.get(module), "__file__", None) or module

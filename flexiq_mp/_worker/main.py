@@ -115,6 +115,7 @@ class MessageHandler:
                 loaded, batch, self._page, self._send, self._should_recycle
             )
             loop.run()
+            self._environment.warn_of_other_results()
             capture.flush()
             self._before_idle()
             loop.report(final=True)

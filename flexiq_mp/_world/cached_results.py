@@ -5,47 +5,46 @@ entries may have changed (`mutations`). A worker calls the function itself, and 
 value for those. All else stays its own, such as a connection or a temporary folder.
 
 Such results often hold secrets. So the values are never stored, and go to local workers with the
-environment.
+environment. Short checksums go to all workers, which warn of a result that differs for any reason.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import linecache
 import os
 import pickle
 import threading
-from collections.abc import Mapping, Set
-from enum import Enum
+from collections.abc import Iterator, Mapping
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from flexiq_mp import _platform
 from flexiq_mp._model.payloads import Payload
-from flexiq_mp._pickling.origins import attributes, is_user_module, user_file, user_modules
+from flexiq_mp._pickling.origins import CachedFunction, user_file, user_modules
 from flexiq_mp._pickling.reading import PICKLING_ERRORS, read
 from flexiq_mp._pickling.registry import DefinitionRegistry
-from flexiq_mp._pickling.snapshots import SCALARS
 from flexiq_mp._world import places, sources
-from flexiq_mp._world.mutations import ANY, changed_keys
+from flexiq_mp._world.cached_entries import (
+    GONE,
+    WHOLE,
+    Entries,
+    Text,
+    assign,
+    checksums_of,
+    entries_of,
+    results_of,
+)
+from flexiq_mp._world.caches import cached_functions
+from flexiq_mp._world.mutations import changed_keys
 from flexiq_mp._world.parts import CachedResult, Place
 from flexiq_mp._world.secrets import current_secrets, has_secret_name
 from flexiq_mp._world.settings import CACHED_RESULTS
 from flexiq_mp._world.variables import try_pickle
 
-_MAX_CALLS = 4  # of one function, since each worker makes them all
-_MAX_VALUES, _MAX_DEPTH, _MAX_LENGTH = 5_000, 12, 10_000  # of an entry; the last is of a string
-_VALUE_PACKAGES = {"pathlib", "datetime", "decimal", "fractions", "uuid", "re", "zoneinfo"}
-_VALUE_PACKAGES |= {"pydantic", "pydantic_core"}
-_COLLECTIONS = list, tuple, set, frozenset
-_NAMESPACES = "types.SimpleNamespace", "argparse.Namespace"
-_WHOLE = ...  # the key of a result that is one entry, such as a list
-_GONE = object()
-
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+_MAX_CALLS = 1000  # of one function, since each worker makes them all
 
 _lock = threading.RLock()
 _tokens: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
@@ -57,94 +56,6 @@ def _renew_lock() -> None:
 
 
 _platform.at_fork(after_in_child=_renew_lock)
-
-
-class Entries(NamedTuple):
-    """What the caller may have changed of one result."""
-
-    call: bytes  # a pickle of the arguments
-    keys: frozenset[object]
-    texts: dict[Any, str]  # by key: what is equal in any process if the value is
-    pickles: dict[Any, bytes]  # of those that are plain data
-
-
-def _entries(result: Any, keys: Set[object]) -> dict[Any, Any]:
-    """Those of a result's keys or attributes. With `ANY`, all that it has."""
-    members = _members(result)
-    if members is None and ANY not in keys and not hasattr(type(result), "__setitem__"):
-        members = attributes(result)  # of a library's object
-    if members is None or (ANY in keys and not _is_small(members)):
-        return {_WHOLE: result}
-    return {key: each for key, each in list(members.items()) if ANY in keys or key in keys}
-
-
-def _is_small(members: Mapping[Any, Any]) -> bool:
-    return len(members) <= _MAX_VALUES and SCALARS.issuperset(map(type, list(members)))
-
-
-def _members(value: Any) -> Mapping[Any, Any] | None:
-    """A dict's entries, or the attributes of one of the user's objects."""
-    kind = type(value)
-    if issubclass(kind, dict):
-        return value  # type: ignore[no-any-return]
-    is_data = is_user_module(kind.__module__) or f"{kind.__module__}.{kind.__name__}" in _NAMESPACES
-    if not is_data or issubclass(kind, (Enum, type, *_COLLECTIONS)):
-        return None
-    state: Any = object.__getstate__(value)
-    return {**(state[0] or {}), **state[1]} if type(state) is tuple else state or {}
-
-
-def _plain_text(entry: object) -> str | None:
-    """The entry as text, or None if it is large or holds something other than data."""
-    room = _MAX_VALUES
-
-    def text_of(value: Any, depth: int) -> str:
-        nonlocal room
-        kind = type(value)
-        if hasattr(kind, "get_secret_value"):  # pydantic's, whose `repr` is the same for any value
-            return f"Secret({text_of(value.get_secret_value(), depth)})"
-        is_value = issubclass(kind, Enum) or kind.__module__.partition(".")[0] in _VALUE_PACKAGES
-        if (is_value or kind in SCALARS) and (kind not in (str, bytes) or not value[_MAX_LENGTH:]):
-            return repr(value)
-        members = _members(value)
-        if members is None and not isinstance(value, _COLLECTIONS):
-            raise ValueError
-        room -= len(parts := value if members is None else members.items())
-        if room < 0 or not depth:
-            raise ValueError
-        texts = [text_of(each, depth - 1) for each in parts]
-        is_set = isinstance(value, set | frozenset)
-        return f"{kind.__name__}({', '.join(sorted(texts) if is_set else texts)})"
-
-    with contextlib.suppress(ValueError, RuntimeError):  # Another thread may change it.
-        return text_of(entry, _MAX_DEPTH)
-    return None
-
-
-def _outline(entry: Any) -> str:
-    """What is compared of an entry that is not plain: its type and size."""
-    size = len(entry) if isinstance(entry, (dict, *_COLLECTIONS)) else None
-    is_array = hasattr(type(entry), "shape")
-    return f"<{type(entry).__name__} of {entry.shape if is_array else size}>"
-
-
-def _calls_of(cached: Any) -> list[Call]:
-    """The arguments of a function's cached results, if it has only a few."""
-    if not 0 < cached.cache_info().currsize <= _MAX_CALLS:
-        return []
-    # A cache does not list its keys. Its table is the last of its dicts, but for its attributes.
-    tables = [each for each in gc.get_referents(cached) if type(each) is dict]
-    calls = []
-    for key in list([each for each in tables if each is not attributes(cached)][-1]):
-        # The arguments; then a mark, and names and values in turn; then the types of all values.
-        parts, copies = (
-            key if type(key) is tuple else (key,),
-            1 + cached.cache_parameters()["typed"],
-        )
-        count = next((at for at, p in enumerate(parts) if type(p) is object), len(parts) // copies)
-        named = parts[count + 1 :][: 2 * ((len(parts) - count * copies) // (copies + 1))]
-        calls.append((parts[:count], dict(zip(named[::2], named[1::2], strict=True))))
-    return calls
 
 
 @functools.lru_cache(64)
@@ -170,16 +81,19 @@ class CallerResults:
         self._cached, self._reached = cached, reached
         self._keys, self.is_by_caller = self._changed_keys()
         self.results = self._results()
-        self.entries = [_take(call, result, self._keys) for call, result in self.results]
-        pickler = try_pickle(registry, [place or cached]) if self.entries else None
+        self.entries = self._entries()
+        self._checksums = checksums_of(cached)
+        pickler = try_pickle(registry, [place or cached]) if self._keys or self._checksums else None
         self.record: CachedResult | None = None
         with _lock:
             token = _tokens.pop(cached, "")
             if pickler and isinstance(function := pickler.digest, bytes):
-                if [e[:3] for e in CACHED_RESULTS.get(token, ())] != [e[:3] for e in self.entries]:
+                if not self.entries:
+                    token = ""
+                elif not _are_alike(CACHED_RESULTS.get(token, []), self.entries):
                     CACHED_RESULTS[token := os.urandom(8).hex()] = self.entries
                 _tokens[cached] = token
-                self.record = CachedResult(function, token, self.is_by_caller)
+                self.record = CachedResult(function, token, self.is_by_caller, self._checksums)
             for unused in CACHED_RESULTS.keys() - _tokens.values():
                 del CACHED_RESULTS[unused]
 
@@ -189,20 +103,29 @@ class CallerResults:
             self._keys = self._changed_keys()[0]
         return [id(each) for _, each in self._results()] != [id(each) for _, each in self.results]
 
-    def has_other_keys(self) -> bool:
-        """Whether the source changes more than it did, as after a notebook's next cell."""
-        return self._changed_keys()[0] != self._keys
+    def is_stale(self) -> bool:
+        """Whether a result has changed, or the source changes more, as after a notebook's cell."""
+        if self._changed_keys()[0] != self._keys or checksums_of(self._cached) != self._checksums:
+            return True
+        return not _are_alike(self._entries(), self.entries)
 
     def without_secrets(self) -> list[str]:
         """The entries as text, but for those that a new password would change."""
-        secrets = [os.fsdecode(each) for each in current_secrets().values()]
-        lines = (f"{key!r}: {text}" for each in self.entries for key, text in each.texts.items())
-        return sorted(
-            line
-            for line in lines
-            if not (has_secret_name(line) and line.endswith(("'", '"', ")")))
-            and not any(secret in line for secret in secrets)
-        )
+        from flexiq_mp._fingerprint.digests import fingerprint
+
+        secrets, lines = current_secrets().values(), []
+        for (_, result), taken in zip(self.results, self.entries, strict=True):
+            for key, value in entries_of(result, taken.keys).items():
+                text, data = Text(value), taken.pickles.get(key, b"")
+                line = f"{key!r}: {text.text}"
+                if (has_secret_name(line) and line.endswith(("'", '"', ")"))) or any(
+                    each in data or os.fsdecode(each) in line for each in secrets
+                ):
+                    continue
+                if data and not text.is_whole:
+                    line = f"{key!r}: {[*fingerprint(value, '').values()]}"
+                lines.append(line)
+        return sorted(lines)
 
     def _changed_keys(self) -> tuple[frozenset[object], bool]:
         self._was_empty = not self._cached.cache_info().currsize
@@ -211,25 +134,15 @@ class CallerResults:
         own = tuple(sources.of_callers())
         return _keys_changed(self._cached.__name__, own, self._reached, len(user_modules()))
 
-    def _results(self) -> list[tuple[Call, object]]:
-        calls = _calls_of(self._cached) if self._keys else []
-        return [(call, self._cached(*call[0], **call[1])) for call in calls]
+    def _results(self) -> list[tuple[Any, object]]:
+        return results_of(self._cached, _MAX_CALLS) if self._keys else []
+
+    def _entries(self) -> list[Entries]:
+        return [Entries.take(call, result, self._keys) for call, result in self.results]
 
 
-def _take(call: Call, result: object, keys: frozenset[object]) -> Entries:
-    taken = Entries(_dumps(call), keys, {}, {})
-    for key, value in _entries(result, keys).items():
-        if text := _plain_text(value):
-            taken.pickles[key] = _dumps(value)
-        taken.texts[key] = text or _outline(value)
-    return taken
-
-
-def _dumps(value: Any) -> bytes:
-    """A value's pickle, or bytes that fail to load."""
-    with contextlib.suppress(*PICKLING_ERRORS):
-        return pickle.dumps(value)
-    return b""
+def _are_alike(one: list[Entries], other: list[Entries]) -> bool:
+    return [each[:3] for each in one] == [each[:3] for each in other]
 
 
 class WorkerResults:
@@ -244,6 +157,9 @@ class WorkerResults:
         self._changed: set[str] = set()  # the tokens that those were changed for
         # By function and arguments: the token, the result, and whether it is the caller's now.
         self._compared: dict[tuple[bytes, bytes], tuple[str, object, bool]] = {}
+        # By function: the checksums that are yet to be compared, or None if a change is lacking.
+        self._unchecked: dict[Any, dict[bytes, bytes] | None] = {}
+        self._initialized: set[Any] = set()
 
     def install(
         self,
@@ -252,10 +168,10 @@ class WorkerResults:
         registry: DefinitionRegistry,
         *,
         is_used: bool,
-    ) -> list[Any]:
-        """Make the caller's changes. Gives the functions whose results differ even so."""
+    ) -> None:
+        """Make the caller's changes."""
         self.are_stale |= not self._changed <= values.keys()
-        loaded = []
+        loaded, self._unchecked = [], {}
         for record in records:
             with contextlib.suppress(*PICKLING_ERRORS):  # A task fails in the same way.
                 (cached,) = read(registry, Payload(record.function))[0].values()
@@ -264,54 +180,74 @@ class WorkerResults:
                     cached = places.get(cached)
                     self._lasting.add(record.function)
                 loaded.append((record, cached, is_used and cached.cache_info().currsize > 0))
-        differing = []
         for record, cached, was_read in loaded:
             given = () if self.are_stale else values.get(record.token, ())
             same = [self._install(record, cached, each, was_read=was_read) for each in given]
-            if not all(same) or (record.is_by_caller and not given):
-                differing.append(cached)
-        return differing
+            is_lacking = not all(same) or (record.is_by_caller and not given)
+            if cached not in self._initialized:
+                self._unchecked[cached] = None if is_lacking else dict(record.checksums)
+
+    @contextlib.contextmanager
+    def initializing(self) -> Iterator[None]:
+        """The results that the block uses are meant to be the worker's own."""
+
+        def counts() -> set[tuple[Any, object]]:
+            found = (each for each in cached_functions() if type(each) is CachedFunction)
+            return {(each, each.cache_info()) for each in found if each.cache_info().currsize}
+
+        before = counts()
+        yield
+        self._initialized = {cached for cached, _ in counts() - before}
+
+    def take_differing(self) -> Iterator[Any]:
+        """Yield, once in a run, each function that has given tasks another result."""
+        for cached, theirs in list(self._unchecked.items()):
+            differs = theirs is None and cached.cache_info().currsize > 0
+            if theirs:
+                own = checksums_of(cached)
+                differs = any(theirs.pop(call, own[call]) != own[call] for call in own)
+            if differs:
+                del self._unchecked[cached]
+                yield cached
 
     def _install(
         self, record: CachedResult, cached: Any, theirs: Entries, *, was_read: bool
     ) -> bool:
         """Give one result the caller's entries, and tell whether it then has them all."""
         try:
-            args, kwargs = pickle.loads(theirs.call)
-            result = cached(*args, **kwargs)
+            call = pickle.loads(theirs.call)
+            result = cached(*call[0], **call[1])
         except PICKLING_ERRORS:
             return False
         token, known, is_same = self._compared.get((record.function, theirs.call), ("", None, True))
         if token == record.token and known is result:
             return is_same
-        own = {k: _plain_text(v) or _outline(v) for k, v in _entries(result, theirs.keys).items()}
+        own = Entries.take(call, result, theirs.keys).texts
         differing = [key for key in own | theirs.texts if own.get(key) != theirs.texts.get(key)]
         if differing and was_read:
             self.are_stale = True
             return False
         if differing and record.function in self._lasting:
             self._changed.add(record.token)
-        is_same = True
-        for key in differing:
-            try:
-                is_kept = key in theirs.texts
-                _assign(result, key, pickle.loads(theirs.pickles[key]) if is_kept else _GONE)
-            except PICKLING_ERRORS:
-                is_same = False
+        is_same = _assign_all(result, theirs, differing)
+        if record.is_by_caller:  # Of what has no pickle, the text may not show the change.
+            is_same &= all(theirs.pickles.get(key, True) for key in {WHOLE, *theirs.keys})
         self._compared[record.function, theirs.call] = record.token, result, is_same
         return is_same
 
 
-def _assign(result: Any, key: Any, value: Any) -> None:
-    if key is _WHOLE:
-        if not isinstance(value, list | set | dict):
-            raise TypeError
-        fill = result.extend if isinstance(result, list) else result.update
-        result.clear()
-        fill(value)
-    elif value is _GONE:
-        (type(result).__delitem__ if isinstance(result, dict) else object.__delattr__)(result, key)
-    elif isinstance(result, dict):
-        result[key] = value
-    else:
-        object.__setattr__(result, key, value)  # The class's own hook did its work in the caller.
+def _assign_all(result: Any, theirs: Entries, keys: list[Any]) -> bool:
+    """Give these entries the caller's values, and tell whether all of them could be."""
+    values = {}
+    for key in keys:
+        with contextlib.suppress(*PICKLING_ERRORS):
+            values[key] = pickle.loads(theirs.pickles[key]) if key in theirs.pickles else GONE
+    has_all = is_same = len(values) == len(keys)
+    for key, value in values.items():
+        try:
+            # A worker that has yet to make its connection must keep its own `is_open`.
+            if has_all or type(value) is not bool:
+                assign(result, key, value)
+        except PICKLING_ERRORS:
+            is_same = False
+    return is_same

@@ -227,7 +227,7 @@ class World:
 
         digests = {}
         for cached, taken in self.cached.items():
-            if taken.record:
+            if taken.record and taken.entries:
                 name = f"{'+' if taken.is_by_caller else OPTIONAL}value {cached.__qualname__}()"
                 digests[name] = "".join(fingerprint(taken.without_secrets(), "").values())
         return digests

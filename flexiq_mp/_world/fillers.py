@@ -65,10 +65,8 @@ class Fillers:
         """
         seen, entries = set[tuple[CodeType, str | int]](), set(entries)
         for code, at in self._mentions(memo):
-            test, branch = branch_after(code, at)
-            if branch and memo in written(code, branch):
-                branch = without_returns(code, branch)
-            elif not (branch and self._calls_writer(memo, branch)):
+            test, branch = self._filling(memo, code, at)
+            if not branch:
                 continue
             # What the test itself comes from is a key, as in `if path not in models`.
             keys = locals_behind(code, test, locals_in(branch, "STORE") | {"self"})[0]
@@ -89,6 +87,18 @@ class Fillers:
                     functions = each, getattr(each, "__wrapped__", None)
                     found[name] += [f.__code__ for f in functions if type(f) is FunctionType]
         return found
+
+    def _filling(
+        self, memo: str, code: CodeType, at: int
+    ) -> tuple[list[Instruction], list[Instruction]]:
+        """The steps that test a memo where it is mentioned, and those that then fill it, if any."""
+        if any(mentions(step, "setdefault") for step in steps_of(code)[at + 1 : at + 2]):
+            given = split_arguments(code, call := arguments_after(code, at + 1))
+            return ([], call) if given is None else (given.get(0, []), given.get(1, []))
+        test, branch = branch_after(code, at)
+        if branch and memo in written(code, branch):
+            return test, without_returns(code, branch)
+        return test, branch if branch and self._calls_writer(memo, branch) else []
 
     def _calls_writer(self, memo: str, branch: list[Instruction]) -> bool:
         called = (c for name in self._follow(words_of(branch)) for c in self._by_name.get(name, ()))

@@ -8,12 +8,18 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence, Set
 
 ANY = ...  # stands for a key that the source does not spell out
 _MUTATORS = {"add", "append", "clear", "discard", "extend", "insert", "pop", "popitem", "remove"}
 _MUTATORS |= {"reverse", "setdefault", "sort", "update", "difference_update", "intersection_update"}
+_MUTATORS |= {"appendleft", "extendleft", "popleft", "rotate", "subtract", "move_to_end", "fill"}
+# Those of models, parsers and sessions. Many of these return their object.
+_MUTATORS |= {"eval", "train", "to", "half", "fit", "fit_transform", "partial_fit", "mount"}
+# Of a call whose value is dropped. PyTorch's names end in "_" if they work in place.
+_MUTATING = re.compile(r"(set|add|remove|load|read|register|enable|disable)(_\w+)?|[a-z]\w*[a-z]_")
 _SETTERS = {"setattr", "delattr", "setitem", "delitem"}
 
 Path = tuple[object, ...]  # empty for the result itself, or else the key of one of its entries
@@ -24,88 +30,146 @@ def changed_keys(
 ) -> frozenset[object]:
     """The attributes and keys that the texts change in the function's result.
 
-    `others` may define functions that they pass it to. Those named in `skipped` do not count.
+    `others` may define functions that the texts use on it. What those named in `skipped` do
+    counts only if the texts give them the result.
     """
+    texts = list(texts)
+    definitions = _Definitions([*texts, *others])
     nodes = [node for text in texts for node in _nodes(_parse(text), skipped)]
-    flow = _Flow(function)
-    known, followed = -1, set[str]()
-    while known < (known := len(flow.aliases) + len(flow.functions) + len(nodes)):
-        flow.follow(nodes)
-        for name in flow.callees - followed:
-            followed.add(name)
-            for tree in (_parse(text) for text in others if f"def {name}(" in text):
-                found = (n for n in _nodes(tree, skipped) if isinstance(n, ast.FunctionDef))
-                nodes += [inner for n in found if n.name == name for inner in ast.walk(n)]
-    return frozenset(
-        path[0] if path else ANY for path in map(flow.target, nodes) if path is not None
-    )
+    paths = _Flow(definitions.getters_of(function), {}).changes(nodes, definitions)
+    return frozenset(path[0] if path else ANY for path in paths)
+
+
+class _Definitions:
+    """The functions and methods in the user's source."""
+
+    def __init__(self, texts: list[str]) -> None:
+        self._texts = set(texts)
+        self.followed: set[tuple[ast.AST, str, Path]] = set()  # with a parameter, and its value
+
+    def named(self, name: str) -> Iterator[ast.FunctionDef]:
+        return (each for each in self._in_texts_with(f"def {name}(") if each.name == name)
+
+    def getters_of(self, function: str) -> dict[str, Path]:
+        """The function, and those that end by returning its result or an entry of that."""
+        flow, waiting = _Flow({function: ()}, {}), [function]
+        while waiting:
+            for each in self._in_texts_with(f"{waiting.pop()}("):
+                last = each.body[-1]
+                path = flow.path(last.value) if type(last) is ast.Return and last.value else None
+                # A getter that is named `get` would be taken for that of every dict.
+                if path is not None and not (each.name in flow.functions or each.name == "get"):
+                    flow.functions[each.name] = path
+                    waiting.append(each.name)
+        return flow.functions
+
+    def _in_texts_with(self, words: str) -> Iterator[ast.FunctionDef]:
+        return (each for text in self._texts if words in text for each in _functions_in(text))
 
 
 class _Flow:
-    """The names that stand for a function, for its result, or for an entry of that."""
+    """The names in some code that stand for a function, for its result, or for an entry of that."""
 
-    def __init__(self, function: str) -> None:
-        self.functions = {function}
-        self.aliases: dict[str, Path] = {}
-        self.callees: set[str] = set()  # which are given one of those
+    def __init__(self, functions: dict[str, Path], aliases: dict[str, Path]) -> None:
+        self.functions = dict(functions)
+        self._aliases = aliases
 
-    def follow(self, nodes: list[ast.AST]) -> None:
-        definitions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
+    def changes(self, nodes: list[ast.AST], definitions: _Definitions) -> Iterator[Path]:
+        """Yield what the nodes change of the result, also in the functions that they pass it to."""
+        known = -1
+        while known < (known := len(self._aliases) + len(self.functions)):
+            for node in nodes:
+                self._follow(node)
         for node in nodes:
-            match node:
-                case ast.alias(name, str(alias)) if name in self.functions:
-                    self.functions.add(alias)
-                case ast.Assign(targets, value):
-                    for target in targets:
-                        self._bind(_name_of(target), value)
-                case ast.AnnAssign(target, value=value) | ast.NamedExpr(target, value) if value:
-                    self._bind(_name_of(target), value)
-                case ast.Call(callee):
-                    self._pass(node, name := _name_of(callee), definitions.get(name))
+            if (path := self._target(node)) is not None:
+                yield path
+            for passed in self._passed(node, definitions):
+                if passed not in definitions.followed:
+                    definitions.followed.add(passed)
+                    callee, parameter, path = passed
+                    flow = _Flow(self.functions, {parameter: path})
+                    yield from flow.changes(list(ast.walk(callee)), definitions)
 
-    def target(self, node: ast.AST) -> Path | None:
+    def path(self, node: ast.AST) -> Path | None:
+        """The part of the result that an expression gives, if any."""
+        match node:
+            case ast.Call(callee) if _name_of(callee) in self.functions:
+                return self.functions[_name_of(callee)]
+            case ast.Call(ast.Name("vars"), [owner]) | ast.Attribute(owner, "__dict__"):
+                return self.path(owner)
+            case ast.Call(ast.Attribute(owner, "values" | "items")):
+                return None if (path := self.path(owner)) is None else path or (ANY,)
+            case ast.Name(name):
+                return self._aliases.get(name)
+            case ast.Attribute(owner, name):
+                path = self.path(owner)
+                return self._aliases.get(name) if path is None else path or (name,)
+            case ast.Subscript(owner, key) | ast.Call(ast.Attribute(owner, "get"), [key, *_]):
+                if (path := self.path(owner)) is not None:
+                    return path or (key.value if isinstance(key, ast.Constant) else ANY,)
+        return None
+
+    def _follow(self, node: ast.AST) -> None:
+        match node:
+            case ast.alias(name, str(alias)) if name in self.functions:
+                self.functions[alias] = self.functions[name]
+            case ast.Assign(targets, value):
+                for target in targets:
+                    self._bind(target, value)
+            case ast.AnnAssign(target, value=value) | ast.NamedExpr(target, value) if value:
+                self._bind(target, value)
+            case ast.withitem(value, ast.expr() as target):
+                self._bind(target, value)
+            case ast.For(target, values):
+                listed = isinstance(values, ast.Tuple | ast.List)
+                for value in getattr(values, "elts", ()) if listed else [values]:
+                    self._bind(target, value)
+
+    def _bind(self, target: ast.AST, value: ast.AST) -> None:
+        if isinstance(target, ast.Tuple):
+            values = value.elts if isinstance(value, ast.Tuple) else [value] * len(target.elts)
+            for pair in zip(target.elts, values, strict=False):
+                self._bind(*pair)
+        elif name := _name_of(target):
+            if (path := self.path(value)) is not None:
+                self._aliases[name] = path if self._aliases.get(name, path) == path else ()
+            elif _name_of(value) in self.functions:
+                self.functions.setdefault(name, self.functions[_name_of(value)])
+
+    def _target(self, node: ast.AST) -> Path | None:
         """What this node changes of the result, if anything."""
         match node:
             case ast.Attribute(owner, ctx=context) | ast.Subscript(owner, ctx=context):
-                is_change = not isinstance(context, ast.Load) and self._path(owner) is not None
-                return self._path(node) if is_change else None
+                is_change = not isinstance(context, ast.Load) and self.path(owner) is not None
+                return self.path(node) if is_change else None
             case ast.AugAssign(ast.Name() as name):
-                return self._path(name)
+                return self.path(name)
             case ast.Call(callee, [owner, *_]) if _is_setter(callee):
-                return self._path(owner)
-            case ast.Call(ast.Attribute(owner, method)) if method in _MUTATORS:
-                return self._path(owner)
+                return self.path(owner)
+            case ast.Call(ast.Attribute(owner, method), _, keywords):
+                if method in _MUTATORS or any(each.arg == "inplace" for each in keywords):
+                    return self.path(owner)
+            case ast.Expr(ast.Call(ast.Attribute(owner, method))) if _MUTATING.fullmatch(method):
+                return self.path(owner)
         return None
 
-    def _pass(self, call: ast.Call, name: str, definition: ast.FunctionDef | None) -> None:
-        given = [*call.args, *(each.value for each in call.keywords)]
-        if any(self._path(each) is not None for each in given):
-            self.callees.add(name)
-            positional = [*definition.args.posonlyargs, *definition.args.args] if definition else []
-            names = [each.arg for each in positional if each.arg not in ("self", "cls")]
-            for parameter, value in zip(names, call.args, strict=False):
-                self._bind(parameter, value)
-            for keyword in call.keywords if definition else ():
-                self._bind(keyword.arg or "", keyword.value)
-
-    def _bind(self, name: str, value: ast.AST) -> None:
-        if name and (path := self._path(value)) is not None:
-            self.aliases[name] = path if self.aliases.get(name, path) == path else ()
-
-    def _path(self, node: ast.AST) -> Path | None:
+    def _passed(
+        self, node: ast.AST, definitions: _Definitions
+    ) -> Iterator[tuple[ast.AST, str, Path]]:
+        """Yield each function that a call may give a part of the result, with that parameter."""
         match node:
-            case ast.Call(callee) if _name_of(callee) in self.functions:
-                return ()
-            case ast.Call(ast.Name("vars"), [owner]) | ast.Attribute(owner, "__dict__"):
-                return self._path(owner)
-            case ast.Name(name):
-                return self.aliases.get(name)
-            case ast.Attribute(owner, name):
-                path = self._path(owner)
-                return self.aliases.get(name) if path is None else path or (name,)
-            case ast.Subscript(owner, key) if (path := self._path(owner)) is not None:
-                return path or (key.value if isinstance(key, ast.Constant) else ANY,)
-        return None
+            # A method whose value is dropped is called for what it changes.
+            case ast.Expr(ast.Call(ast.Attribute(owner, method))):
+                if (path := self.path(owner)) is not None:
+                    yield from ((each, "self", path) for each in definitions.named(method))
+            case ast.Call(callee, arguments, keywords):
+                given = [*enumerate(arguments), *((each.arg, each.value) for each in keywords)]
+                paths = {at: p for at, each in given if (p := self.path(each)) is not None}
+                for each in definitions.named(_name_of(callee)) if paths else ():
+                    listed = [*each.args.posonlyargs, *each.args.args]
+                    names = [one.arg for one in listed if one.arg not in ("self", "cls")]
+                    by_position: dict[object, str] = dict(enumerate(names))
+                    yield from ((each, by_position.get(at, str(at)), p) for at, p in paths.items())
 
 
 def _is_setter(callee: ast.AST) -> bool:
@@ -124,6 +188,11 @@ def _nodes(tree: ast.AST, skipped: Set[str]) -> Iterator[ast.AST]:
         if getattr(node := waiting.pop(), "name", None) not in skipped or type(node) is ast.alias:
             yield node
             waiting += ast.iter_child_nodes(node)
+
+
+@functools.lru_cache(256)
+def _functions_in(text: str) -> list[ast.FunctionDef]:
+    return [node for node in ast.walk(_parse(text)) if isinstance(node, ast.FunctionDef)]
 
 
 @functools.lru_cache(256)

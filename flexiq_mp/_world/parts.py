@@ -58,11 +58,12 @@ class Unsent(NamedTuple):
 
 
 class CachedResult(NamedTuple):
-    """A cached function whose results the caller may have changed. Their values are not stored."""
+    """A cached function that has results in the caller. Their values are not stored."""
 
     function: bytes  # a pickle of its place, or of a script's function
-    token: str  # which stands for the values
+    token: str  # which stands for the values that the caller may have changed, if any
     is_by_caller: bool  # whether the change is in the calling code, and not only in some module
+    checksums: dict[bytes, bytes]  # of each result, by that of its arguments
 
 
 class Part(NamedTuple):
@@ -76,9 +77,7 @@ class Part(NamedTuple):
     plugins: list[str]
     arguments: dict[Place, str]  # by memo, a digest of those that tasks may fill it from
     results: list[CachedResult]
-    clearings: dict[
-        Place, str
-    ]  # by cached function: what differs if the caller may have cleared it
+    clearings: dict[Place, str]  # by cached function: what differs if it may have been cleared
 
     @classmethod
     def empty(cls) -> Self:

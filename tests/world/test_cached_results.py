@@ -91,19 +91,32 @@ def test_a_scripts_own_cached_function(project):
         "lib.typed('a', size=1).update(size=5)",
         "lib.Holder.options().rate = 5",
         "lib.parser().prog = 'other'",
+        "load = lib.settings; load().rate = 5",
+        "lib.current().rate = 5",
+        "lib.database().host = 'other'",
+        "first, second = lib.settings(), lib.parser(); second.prog = 'other'",
+        "[lib.table(n) for n in range(9)]; lib.table(7)['n'] = 0",
+        "lib.service().speed_up(2)",
+        "lib.service().large[3] = 0",
+        "lib.service().raw.append(1)",
+        "lib.queue().rotate()",
+        "lib.ini().read_string('[main]')",
+        "lib.config('main').get('limits').append(2)",
     ],
 )
 def test_each_way_to_make_a_change(project, change):
     project(
         f"""
+        import warnings
         import lib
+        warnings.showwarning = lambda message, *_: os._exit(print(message, flush=True) or 1)
         before = fq.map(lib.everything, [0], workers=1)
         {change}
         assert same(lib.everything, [0]) != before
         """,
         lib=LIB
         + """
-        import argparse
+        import argparse, array, collections, configparser
         def set_rate(rate): settings().rate = rate
         def override(target, rate): target.rate = rate
         @functools.lru_cache(typed=True)
@@ -114,8 +127,28 @@ def test_each_way_to_make_a_change(project, change):
             @classmethod
             @functools.cache
             def options(cls): return Settings()
+        def current(): return settings()
+        def database(): return current().database
+        @functools.cache
+        def table(n): return {"n": n}
+        class Service:
+            def __init__(self):
+                self.speed, self.large, self.raw = 1, [1] * 9_000, array.array("b")
+                self.lock = threading.Lock()
+            def speed_up(self, factor): self._set(self.speed * factor)
+            def _set(self, speed):
+                with self.lock:
+                    self.speed = speed
+        @functools.cache
+        def service(): return Service()
+        @functools.cache
+        def queue(): return collections.deque("abc")
+        @functools.cache
+        def ini(): return configparser.ConfigParser()
         def everything(_):
-            return settings(), typed("a", size=1)["size"], Holder.options(), parser().prog
+            found = current(), typed("a", size=1)["size"], Holder.options(), parser().prog
+            made = service().speed, sum(service().large), service().raw
+            return found, made, table(7), queue(), ini().sections(), config("main")
         """,
     )
 
@@ -150,42 +183,145 @@ def test_a_result_that_the_script_only_reads_is_left_alone(project):
     )
 
 
+def test_arrays_and_frames_are_changed_in_place(project):
+    project(
+        """
+        import lib
+        lib.weights()[1] = 5
+        lib.frame()["b"] = 2
+        assert same(lib.task, [0]) == [(5, ["a", "b"])]
+        def run(): return fq.map(lib.task, [0], run_id="r", store="runs.db", workers=1)
+        assert run() == run()
+        lib.weights()[1] = 6
+        assert "weights() changed" in refusal(run)
+        with fq.Executor(workers=1) as executor:
+            for lib.weights()[1] in 7, 8:
+                assert executor.submit(lib.task, 0).result() == lib.task(0)
+        """,
+        lib="""
+        import functools
+        import numpy as np, pandas as pd
+        @functools.cache
+        def weights(): return np.zeros(100_000)
+        @functools.cache
+        def frame(): return pd.DataFrame({"a": [1]})
+        def task(_): return weights().sum(), list(frame())
+        """,
+    )
+
+
 def test_other_entries_stay_the_workers_own(project):
     project(
         """
-        import warnings
         import lib
         lib.scratch()["size"] = 2
-        with warnings.catch_warnings(record=True) as caught:
-            pids = set()
-            for _ in range(2):
-                [(pid, folder, size)] = fq.map(lib.own, [0], workers=1)
-                assert folder != lib.scratch()["folder"] and size == 2
-                pids.add(pid)
-            assert len(pids) == 1 and not caught
-            lib.scratch()["size"] = lib.threading.Lock()
-            fq.map(lib.own, [0], workers=1)
-        [warning] = caught
-        assert "cached result of scratch() cannot be copied" in str(warning.message)
+        lib.shared().update(size=2)
+        lib.client().connect()
+        found = [fq.map(lib.own, [0], workers=1)[0] for _ in range(2)]
+        [(pid, folder, size)] = {each[:3] for each in found}
+        assert folder != lib.scratch()["folder"] and size == 2
+        assert lib.shared()["rng"].random() not in {each[3] for each in found}
         """,
         lib=LIB
         + """
+        import random, sqlite3
         @functools.cache
         def scratch(): return {"folder": tempfile.mkdtemp(dir="."), "size": 1}
-        def own(_): return os.getpid(), scratch()["folder"], scratch()["size"]
+        @functools.cache
+        def shared(): return {"rng": random.Random(), "size": 1}
+        class Client:
+            is_open = False
+            def connect(self): self.connection, self.is_open = sqlite3.connect(":memory:"), True
+        @functools.cache
+        def client(): return Client()
+        def own(_):
+            client().is_open or client().connect()
+            client().connection.execute("SELECT 1")
+            return os.getpid(), scratch()["folder"], scratch()["size"], shared()["rng"].random()
         """,
+    )
+
+
+WARNED = """
+        import re, warnings
+        import lib
+        def warned(task):
+            with warnings.catch_warnings(record=True) as caught:
+                fq.map(task, range(50), workers=1)
+            return [re.search(r"result of (\\w+)", str(each.message))[1] for each in caught]
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "names"),
+    [
+        ("lib.doubled(); lib.settings().rate = 1", ["doubled"]),
+        ("lib.scaled(); lib.SCALE = 2", ["scaled"]),
+        ("[lib.settings()][0].rate = 1", ["settings"]),
+        ("lib.config('main')['old'] = lib.threading.Lock()", ["config"]),
+        ("lib.parser().add_argument('--fast')", ["parser"]),
+        ("[lib.config(n) for n in range(1001)]; lib.config('main')['old'] = 0", ["config"]),
+        ("lib.uses_all(0); lib.lazy().total, lib.lazy().find(1)", []),
+        ("lib.uses_all(0); lib.SCALE = 2; lib.scaled.cache_clear(); lib.scaled()", []),
+        ("lib.unused(), [lib.config('other')][0].clear()", []),
+    ],
+)
+def test_a_warning_names_each_result_that_differs_even_so(project, change, names):
+    project(
+        WARNED + f"        {change}\n        assert warned(lib.uses_all) == {names}",
+        lib=LIB
+        + """
+        import argparse
+        SCALE = 1
+        @functools.cache
+        def scaled(): return 3 * SCALE
+        @functools.cache
+        def parser(): return argparse.ArgumentParser()
+        @functools.cache
+        def unused(): return os.getpid()
+        class Lazy:
+            def __init__(self): self.words, self._found = dict.fromkeys(set("abcdefgh")), {}
+            total = functools.cached_property(lambda self: len(self.words))
+            def find(self, key): return self._found.setdefault(key, 1)
+        @functools.cache
+        def lazy(): return Lazy()
+        def uses_all(x): return task(x), scaled(), parser().prog, lazy().words, x < 0 and unused()
+        """,
+    )
+
+
+def test_a_worker_of_a_store_warns_that_it_lacks_a_change(project):
+    assert "cached result of settings() may differ" in project(
+        """
+        import subprocess
+        import lib
+        lib.settings().rate = 1
+        with fq.Client("runs.db") as client:
+            run = client.submit_map(lib.rate, [0])
+            command = [sys.executable, "-m", "flexiq_mp", "worker", "--store", "runs.db"]
+            with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as worker:
+                try:
+                    print(next(line for line in worker.stderr if "cached" in line))
+                    assert run.result() == [0]
+                finally:
+                    worker.terminate()
+        """,
+        lib=LIB,
     )
 
 
 def test_an_initializers_change_wins(project):
     project(
         """
+        import warnings
         import lib
         def prepare(): lib.settings().rate = 9
         lib.settings().rate = 1
         with fq.Executor(workers=1, initializer=prepare) as executor:
             for lib.settings().rate in 1, 1, 2:
-                assert fq.map(lib.rate, [0], executor=executor) == [9]
+                with warnings.catch_warnings(record=True) as caught:
+                    assert fq.map(lib.rate, [0], executor=executor) == [9]
+                assert not caught
         """,
         lib=LIB,
     )

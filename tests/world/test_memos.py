@@ -93,6 +93,9 @@ FILLERS = {
             ROWS or ROWS.append(load())
             return ROWS[0]
     """,
+    "setdefault": """
+        def task(_): return EMPTY.setdefault("model", load())
+    """,
     "late import": """
         def task(_):
             global MODEL
@@ -106,6 +109,7 @@ LIB = """
         import os, threading
         PATH, MODEL, IS_LOADED, ROWS = "", None, False, []
         STATE, LOCKED = {"model": None}, {"model": None, "lock": threading.Lock()}
+        EMPTY = {}
         class Holder:
             shared = None
             def __init__(self, own=None): self.own = own
@@ -115,7 +119,7 @@ LIB = """
         def reset():
             vars(HOLDER)["own"] = Holder.shared = STATE["model"] = LOCKED["model"] = None
             globals().update(MODEL=None, IS_LOADED=False)
-            ROWS.clear()
+            ROWS.clear(), EMPTY.clear()
 """
 LATE = "def wrap(path): return [path]"
 
@@ -281,6 +285,7 @@ GETTER = """
             except KeyError:
                 TABLE[key] = path
             return TABLE[key]
+        def by_default(key, path): return TABLE.setdefault(key, path)
         def over_lines(_, path):
             name = os.path.join(
                 "models",
@@ -340,6 +345,8 @@ def test_a_memo_follows_the_arguments_that_it_was_filled_from(project):
             lambda: check(lib.look_up, path=PATH),
             lambda: check(lib.by_local, path=PATH),
             lambda: check(lib.by_error, path=PATH),
+            lambda: check(lib.by_default, path=PATH),
+            lambda: check(lambda x: lib.by_default(x, PATH)),
             lambda: check(lib.over_lines, path=PATH),
             lambda: check(lib.by_choice, path=PATH),
             lambda: check(lib.Predictor(PATH)),
@@ -375,6 +382,7 @@ def test_a_worker_stays_while_its_memos_have_the_same_arguments(project):
         assert len(workers(lambda x: (os.getpid(), lib.first(x)), lib.early, lib.early)) == 1
         assert len(workers(lib.warns_once, lib.warns_once)) == 1
         assert len(workers(lib.keyed, lib.keyed)) == 1
+        assert len(workers(lib.grouped, lib.grouped)) == 1
         """,
         lib=LIB
         + GETTER
@@ -384,6 +392,9 @@ def test_a_worker_stays_while_its_memos_have_the_same_arguments(project):
             if key not in TABLE:
                 TABLE[key] = os.getpid(), x * y
             return TABLE[key]
+        def grouped(x):
+            TABLE.setdefault(x % 2, []).append(x)
+            return os.getpid(), TABLE.setdefault(x + 2, x)
         def warns_once(x):
             global IS_LOADED
             if not IS_LOADED:

@@ -253,3 +253,15 @@ def test_one_line_says_that_a_scripts_seed_does_not_reach_workers(seeding, call,
             fq.map({call})
     """)
     assert err.count("script's seed does not reach") == is_said
+
+
+def test_that_line_comes_for_futures_too():
+    _, err = run_script("""
+        import random
+        import flexiq_mp as fq
+        random.seed(0)
+        with fq.Executor(workers=1) as executor:
+            for _ in range(2):
+                executor.submit(lambda: random.random()).result()
+    """)
+    assert err.count("script's seed does not reach") == 1

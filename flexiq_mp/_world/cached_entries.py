@@ -1,0 +1,209 @@
+"""Reads, compares and assigns the *entries* of a cached result: its keys or its attributes."""
+
+from __future__ import annotations
+
+import contextlib
+import copyreg
+import gc
+import hashlib
+import io
+import pickle
+from collections import deque
+from collections.abc import Mapping, Set
+from enum import Enum
+from typing import Any, NamedTuple
+
+from flexiq_mp._pickling.origins import attributes, is_user_module
+from flexiq_mp._pickling.random_states import family_of
+from flexiq_mp._pickling.reading import PICKLING_ERRORS
+from flexiq_mp._pickling.snapshots import SCALARS
+from flexiq_mp._world.mutations import ANY
+
+WHOLE = ...  # the key of a result that is one entry, such as a list
+GONE = object()  # the value of an entry that is to be removed
+_MAX_VALUES, _MAX_DEPTH, _MAX_LENGTH = 5_000, 12, 10_000  # of a text; the last is of a string
+_MAX_CHECKED_CALLS, _MAX_CHECKED_VALUES = 4, 200
+_CHECKSUM_BYTES = 2  # too few to give away a secret
+_VALUE_PACKAGES = {"pathlib", "datetime", "decimal", "fractions", "uuid", "re", "zoneinfo"}
+_VALUE_PACKAGES |= {"pydantic", "pydantic_core"}
+_COLLECTIONS = list, tuple, set, frozenset
+_NAMESPACES = "types.SimpleNamespace", "argparse.Namespace"
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Entries(NamedTuple):
+    """What the caller may have changed of one result."""
+
+    call: bytes  # a pickle of the arguments
+    keys: frozenset[object]
+    texts: dict[Any, str]  # by key: what differs if the value does
+    pickles: dict[Any, bytes]  # empty for a value that must not or cannot be copied
+
+    @classmethod
+    def take(cls, call: Call, result: object, keys: frozenset[object]) -> Entries:
+        taken = cls(_dumps(call), keys, {}, {})
+        for key, value in entries_of(result, keys).items():
+            text = Text(value)
+            data = taken.pickles[key] = _dumps(value)
+            is_enough = text.is_whole or not data
+            taken.texts[key] = text.text if is_enough else hashlib.sha256(data).hexdigest()
+        return taken
+
+
+def results_of(cached: Any, limit: int) -> list[tuple[Call, object]]:
+    """The arguments and the results in a `functools` cache, unless it has more than `limit`."""
+    if not 0 < cached.cache_info().currsize <= limit:
+        return []
+    # A cache does not list its keys. Its table is the last of its dicts, but for its attributes.
+    tables = [each for each in gc.get_referents(cached) if type(each) is dict]
+    copies, found = 1 + cached.cache_parameters()["typed"], []
+    table = [each for each in tables if each is not attributes(cached)][-1]
+    for key in list(table):
+        # The arguments; then a mark, and names and values in turn; then the types of all values.
+        parts = key if type(key) is tuple else (key,)
+        count = next((at for at, p in enumerate(parts) if type(p) is object), len(parts) // copies)
+        named = parts[count + 1 :][: 2 * ((len(parts) - count * copies) // (copies + 1))]
+        args, kwargs = parts[:count], dict(zip(named[::2], named[1::2], strict=True))
+        if key in table:  # Not if an argument's hash has changed. The function must not run.
+            found.append(((args, kwargs), cached(*args, **kwargs)))
+    return found
+
+
+def checksums_of(cached: Any) -> dict[bytes, bytes]:
+    """Of the arguments and of the public data of each result, if there are only a few."""
+
+    def checksum(value: object) -> bytes:
+        text = Text(value, _MAX_CHECKED_VALUES, is_public=True).text
+        return hashlib.sha256(text.encode(errors="replace")).digest()[:_CHECKSUM_BYTES]
+
+    results = results_of(cached, _MAX_CHECKED_CALLS)
+    return {checksum(call): checksum(each) for call, each in results if Text(call).is_whole}
+
+
+def entries_of(result: Any, keys: Set[object]) -> dict[Any, Any]:
+    """Those of a result's keys or attributes. With `ANY`, all that it has."""
+    members = _members(result)
+    if members is None and ANY not in keys and not hasattr(type(result), "__setitem__"):
+        names = (key for key in keys if type(key) is str)  # of a library's object
+        return {n: each for n in names if (each := getattr(result, n, GONE)) is not GONE}
+    if members is None or (ANY in keys and not _is_small(members)):
+        return {WHOLE: result}
+    return {key: each for key, each in list(members.items()) if ANY in keys or key in keys}
+
+
+def assign(result: Any, key: Any, value: Any) -> None:
+    """Give an entry this value, in place, since others may hold the result."""
+    if key is WHOLE:
+        _overwrite(result, value)
+    elif value is GONE:
+        (type(result).__delitem__ if isinstance(result, dict) else object.__delattr__)(result, key)
+    elif isinstance(result, dict):
+        result[key] = value
+    elif _members(result) is None:
+        setattr(result, key, value)
+    else:
+        object.__setattr__(result, key, value)  # The class's own hook did its work in the caller.
+
+
+def _overwrite(result: Any, value: Any) -> None:
+    kind = type(result)
+    if kind is not type(value):
+        raise TypeError
+    if issubclass(kind, list | deque | bytearray | set | dict):
+        fill = result.update if issubclass(kind, set | dict) else result.extend
+        result.clear()
+        fill(value)
+    elif kind.__name__ in ("ndarray", "Tensor") and result.shape == value.shape:
+        result[...] = value
+    else:
+        make, arguments, state, *_ = value.__reduce_ex__(2)
+        if (make, arguments) != (vars(copyreg)["__newobj__"], (kind,)):
+            raise TypeError  # Its state is not all that it has.
+        (getattr(result, "__setstate__", None) or vars(result).update)(state)
+
+
+class Text:
+    """A value's data as text, which is equal in any process if the data is.
+
+    Of what is large or no data it has only the type and the size, and then it is not whole.
+    """
+
+    def __init__(self, value: object, room: int = _MAX_VALUES, *, is_public: bool = False) -> None:
+        self.is_whole = True
+        self._room, self._is_public = room, is_public
+        self.text = self._of(value, _MAX_DEPTH)
+
+    def _of(self, value: Any, depth: int) -> str:
+        kind = type(value)
+        if kind in SCALARS and not _is_long(value):
+            return repr(value)
+        if hasattr(kind, "get_secret_value"):  # pydantic's, whose `repr` is the same for any value
+            return f"Secret({self._of(value.get_secret_value(), depth)})"
+        if issubclass(kind, Enum) or kind.__module__.partition(".")[0] in _VALUE_PACKAGES:
+            return repr(value)
+        members = _members(value)
+        if members is None and not issubclass(kind, _COLLECTIONS):
+            return self._outline(
+                kind, getattr(value, "shape", "") if hasattr(kind, "shape") else ""
+            )
+        if self._is_public and members and not issubclass(kind, dict):  # The others may be memos.
+            names = [name for name in list(members) if name[:1] != "_"]
+            members = {n: members[n] for n in names if not _is_filled_on_demand(kind, n)}
+        parts = value if members is None else members.items()
+        if len(parts) > self._room or not depth:
+            return self._outline(kind, len(parts))
+        self._room -= len(parts)
+        if members is not None:
+            texts = [f"{self._of(k, depth - 1)}: {self._of(v, depth - 1)}" for k, v in list(parts)]
+        else:
+            texts = [self._of(each, depth - 1) for each in list(parts)]
+        # A dict that was made from a set has another order in each process too.
+        has_order = not issubclass(kind, set | frozenset) and not (members and self._is_public)
+        return f"{kind.__name__}({', '.join(texts if has_order else sorted(texts))})"
+
+    def _outline(self, kind: type, size: object) -> str:
+        self.is_whole = False
+        return f"<{kind.__name__} {size}>"
+
+
+def _is_long(scalar: Any) -> bool:
+    if type(scalar) is int:
+        return scalar.bit_length() > _MAX_LENGTH
+    return type(scalar) in (str, bytes) and len(scalar) > _MAX_LENGTH
+
+
+def _is_filled_on_demand(kind: type, name: str) -> bool:
+    return type(getattr(kind, name, None)).__name__ == "cached_property"
+
+
+def _is_small(members: Mapping[Any, Any]) -> bool:
+    return len(members) <= _MAX_VALUES and SCALARS.issuperset(map(type, list(members)))
+
+
+def _members(value: Any) -> Mapping[Any, Any] | None:
+    """A dict's entries, or the attributes of one of the user's objects."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        return value  # type: ignore[no-any-return]
+    is_data = is_user_module(kind.__module__) or f"{kind.__module__}.{kind.__name__}" in _NAMESPACES
+    if not is_data or issubclass(kind, (Enum, type, *_COLLECTIONS)):
+        return None
+    state: Any = object.__getstate__(value)
+    return {**(state[0] or {}), **state[1]} if type(state) is tuple else state or {}
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: object) -> Any:
+        # Copies of a generator would repeat its draws, and one of a memmap would miss its file.
+        if family_of(type(obj)) or type(obj).__name__ == "memmap":
+            raise pickle.PicklingError
+        return NotImplemented
+
+
+def _dumps(value: Any) -> bytes:
+    """A value's pickle, or bytes that fail to load."""
+    with contextlib.suppress(*PICKLING_ERRORS):
+        _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+        return file.getvalue()
+    return b""
