@@ -73,11 +73,20 @@ def user_homes(registry: DefinitionRegistry, kind: type) -> dict[int, Home]:
     if registry.is_worker:
         return {key: home for key, (obj, home) in _claims.items() if type(obj) is kind}
     if kind not in registry.homes:
-        is_possible = kind is object or is_user_module(kind.__module__)
-        # A module enters `sys.modules` anew when its import ends, so the defining one comes first.
-        modules = user_modules() if is_possible and is_plain_class(kind) else []
-        registry.homes[kind] = _homes(modules, lambda each: each is kind)
+        registry.homes[kind] = _find_user_homes(kind)
     return registry.homes[kind]
+
+
+def _find_user_homes(kind: type) -> dict[int, Home]:
+    is_possible = kind is object or is_user_module(kind.__module__)
+    # A module enters `sys.modules` anew when its import ends, so the defining one comes first.
+    modules = user_modules() if is_possible and is_plain_class(kind) else []
+    return _homes(modules, lambda each: each is kind)
+
+
+def all_homes(kind: type) -> dict[int, Home]:
+    """By id, the instances of a class that any module holds now, and that count by identity."""
+    return _library_homes(kind) | _find_user_homes(kind)
 
 
 def has_instances_in_modules(registry: DefinitionRegistry, kind: type) -> bool:

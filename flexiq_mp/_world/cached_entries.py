@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import copyreg
+import functools
 import gc
 import hashlib
 import io
 import pickle
+import pkgutil
 from collections import deque
 from collections.abc import Mapping, Set
 from enum import Enum
 from typing import Any, NamedTuple
 
+from flexiq_mp._pickling.module_objects import all_homes
 from flexiq_mp._pickling.origins import attributes, is_user_module
 from flexiq_mp._pickling.random_states import family_of
 from flexiq_mp._pickling.reading import PICKLING_ERRORS
@@ -89,7 +92,9 @@ def entries_of(result: Any, keys: Set[object]) -> dict[Any, Any]:
         return {n: each for n in names if (each := getattr(result, n, GONE)) is not GONE}
     if members is None or (ANY in keys and not _is_small(members)):
         return {WHOLE: result}
-    return {key: each for key, each in list(members.items()) if ANY in keys or key in keys}
+    pairs = list(members.items())
+    changed = {id(v) for key, v in pairs if key in keys and type(v) in {list, dict, set}}
+    return {key: v for key, v in pairs if ANY in keys or key in keys or id(v) in changed}
 
 
 def assign(result: Any, key: Any, value: Any) -> None:
@@ -135,21 +140,26 @@ class Text:
         self.text = self._of(value, _MAX_DEPTH)
 
     def _of(self, value: Any, depth: int) -> str:
+        try:
+            return self._data_of(value, depth)
+        except Exception:  # Its class's code may fail, or another thread may change it.
+            return self._outline(type(value), "")
+
+    def _data_of(self, value: Any, depth: int) -> str:
         kind = type(value)
         if kind in SCALARS and not _is_long(value):
             return repr(value)
-        if hasattr(kind, "get_secret_value"):  # pydantic's, whose `repr` is the same for any value
-            return f"Secret({self._of(value.get_secret_value(), depth)})"
         if issubclass(kind, Enum) or kind.__module__.partition(".")[0] in _VALUE_PACKAGES:
+            if hasattr(kind, "get_secret_value"):  # Its `repr` is the same for any value.
+                return f"Secret({self._of(value.get_secret_value(), depth)})"
             return repr(value)
         members = _members(value)
         if members is None and not issubclass(kind, _COLLECTIONS):
             return self._outline(
                 kind, getattr(value, "shape", "") if hasattr(kind, "shape") else ""
             )
-        if self._is_public and members and not issubclass(kind, dict):  # The others may be memos.
-            names = [name for name in list(members) if name[:1] != "_"]
-            members = {n: members[n] for n in names if not _is_filled_on_demand(kind, n)}
+        if self._is_public and members and not issubclass(kind, dict):
+            members = {n: v for n, v in list(members.items()) if not _may_be_memo(kind, n)}
         parts = value if members is None else members.items()
         if len(parts) > self._room or not depth:
             return self._outline(kind, len(parts))
@@ -173,8 +183,9 @@ def _is_long(scalar: Any) -> bool:
     return type(scalar) in (str, bytes) and len(scalar) > _MAX_LENGTH
 
 
-def _is_filled_on_demand(kind: type, name: str) -> bool:
-    return type(getattr(kind, name, None)).__name__ == "cached_property"
+def _may_be_memo(kind: type, attribute: str) -> bool:
+    is_cached = type(getattr(kind, attribute, None)).__name__ == "cached_property"
+    return is_cached or attribute.startswith("_") or attribute.endswith(("cache", "memo"))
 
 
 def _is_small(members: Mapping[Any, Any]) -> bool:
@@ -194,9 +205,18 @@ def _members(value: Any) -> Mapping[Any, Any] | None:
 
 
 class _Pickler(pickle.Pickler):
+    """Needs no run's definitions, since a worker keeps the values for many runs."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._homes_of: Any = functools.cache(all_homes)
+
     def reducer_override(self, obj: object) -> Any:
-        # Copies of a generator would repeat its draws, and one of a memmap would miss its file.
-        if family_of(type(obj)) or type(obj).__name__ == "memmap":
+        kind = type(obj)
+        if home := self._homes_of(kind).get(id(obj)):
+            return pkgutil.resolve_name, (":".join(home),)
+        # A copy would be another marker, would repeat a generator's draws, or would miss its file.
+        if kind is object or family_of(kind) or kind.__name__ == "memmap":
             raise pickle.PicklingError
         return NotImplemented
 
@@ -204,6 +224,6 @@ class _Pickler(pickle.Pickler):
 def _dumps(value: Any) -> bytes:
     """A value's pickle, or bytes that fail to load."""
     with contextlib.suppress(*PICKLING_ERRORS):
-        _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+        _Pickler(file := io.BytesIO()).dump(value)
         return file.getvalue()
     return b""

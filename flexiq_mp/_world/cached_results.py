@@ -16,14 +16,14 @@ import linecache
 import os
 import pickle
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from importlib import import_module
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from flexiq_mp import _platform
 from flexiq_mp._model.payloads import Payload
-from flexiq_mp._pickling.origins import CachedFunction, user_file, user_modules
+from flexiq_mp._pickling.origins import CachedFunction, is_user_module, user_file, user_modules
 from flexiq_mp._pickling.reading import PICKLING_ERRORS, read
 from flexiq_mp._pickling.registry import DefinitionRegistry
 from flexiq_mp._world import places, sources
@@ -38,13 +38,13 @@ from flexiq_mp._world.cached_entries import (
     results_of,
 )
 from flexiq_mp._world.caches import cached_functions
-from flexiq_mp._world.mutations import changed_keys
+from flexiq_mp._world.mutations import ANY, Method, changed_keys
 from flexiq_mp._world.parts import CachedResult, Place
 from flexiq_mp._world.secrets import current_secrets, has_secret_name
 from flexiq_mp._world.settings import CACHED_RESULTS
 from flexiq_mp._world.variables import try_pickle
 
-_MAX_CALLS = 1000  # of one function, since each worker makes them all
+_MAX_CALLS = 32  # of one function, since each worker makes them all
 
 _lock = threading.RLock()
 _tokens: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
@@ -72,16 +72,24 @@ def _keys_changed(
 class CallerResults:
     """One function's results as the caller has them, which this puts among the local facts.
 
-    What the `reached` functions change does not count, since tasks do that for themselves.
+    What the `reached` functions change does not count, since tasks do that for themselves. Nor
+    does a method of the user's that is among the `names` in their code.
     """
 
     def __init__(
-        self, cached: Any, place: Place, reached: frozenset[str], registry: DefinitionRegistry
+        self,
+        cached: Any,
+        place: Place,
+        reached: frozenset[str],
+        names: Set[str],
+        registry: DefinitionRegistry,
     ) -> None:
-        self._cached, self._reached = cached, reached
+        self._cached, self._reached, self._names = cached, reached, names
         self._keys, self.is_by_caller = self._changed_keys()
         self.results = self._results()
         self.entries = self._entries()
+        # A method may turn out not to count. Of too large a cache that is not known.
+        self.is_by_caller &= bool(self.entries) or not self.results
         self._checksums = checksums_of(cached)
         pickler = try_pickle(registry, [place or cached]) if self._keys or self._checksums else None
         self.record: CachedResult | None = None
@@ -114,7 +122,7 @@ class CallerResults:
         from flexiq_mp._fingerprint.digests import fingerprint
 
         secrets, lines = current_secrets().values(), []
-        for (_, result), taken in zip(self.results, self.entries, strict=True):
+        for (_, result), taken in zip(self.results, self.entries, strict=False):
             for key, value in entries_of(result, taken.keys).items():
                 text, data = Text(value), taken.pickles.get(key, b"")
                 line = f"{key!r}: {text.text}"
@@ -138,7 +146,23 @@ class CallerResults:
         return results_of(self._cached, _MAX_CALLS) if self._keys else []
 
     def _entries(self) -> list[Entries]:
-        return [Entries.take(call, result, self._keys) for call, result in self.results]
+        taken = [
+            Entries.take(call, result, frozenset(self._keys_of(type(result), self._keys)))
+            for call, result in self.results
+        ]
+        return taken if any(each.keys for each in taken) else []
+
+    def _keys_of(self, kind: type, keys: Iterable[object]) -> Iterator[object]:
+        """The keys, with those that each method changes in a result of this class."""
+        for key in keys:
+            if type(key) is not Method:
+                yield key
+            elif not is_user_module(
+                getattr(getattr(kind, key.name, None), "__module__", None) or ""
+            ):
+                yield ANY
+            elif key.name not in self._names:
+                yield from self._keys_of(kind, key.keys)
 
 
 def _are_alike(one: list[Entries], other: list[Entries]) -> bool:

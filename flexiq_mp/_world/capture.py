@@ -315,7 +315,8 @@ class World:
 
         reached = frozenset(each.co_name for each in reach.all_code)
         for cached, place in new.items():
-            self.cached[cached] = taken = CallerResults(cached, place, reached, self._registry)
+            taken = CallerResults(cached, place, reached, reach.names, self._registry)
+            self.cached[cached] = taken
             part.results.extend(filter(None, [taken.record]))
             if place and (count := times_cleared(cached, reached)) != 0:
                 part.clearings[place] = str(count or os.urandom(8).hex())

@@ -11,18 +11,28 @@ import functools
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence, Set
+from typing import NamedTuple
 
 ANY = ...  # stands for a key that the source does not spell out
 _MUTATORS = {"add", "append", "clear", "discard", "extend", "insert", "pop", "popitem", "remove"}
 _MUTATORS |= {"reverse", "setdefault", "sort", "update", "difference_update", "intersection_update"}
 _MUTATORS |= {"appendleft", "extendleft", "popleft", "rotate", "subtract", "move_to_end", "fill"}
 # Those of models, parsers and sessions. Many of these return their object.
-_MUTATORS |= {"eval", "train", "to", "half", "fit", "fit_transform", "partial_fit", "mount"}
-# Of a call whose value is dropped. PyTorch's names end in "_" if they work in place.
-_MUTATING = re.compile(r"(set|add|remove|load|read|register|enable|disable)(_\w+)?|[a-z]\w*[a-z]_")
+_MUTATORS |= {"train", "to", "half", "fit", "fit_transform", "partial_fit", "mount", "configure"}
+# These count if their value is dropped. PyTorch's names end in "_" if they work in place.
+_MUTATING = re.compile(r"(set|add|remove|register|enable|disable)(_\w+)?|[a-z]\w*[a-z]_")
+_LOADING = re.compile(r"(load|read)(_\w+)?")  # Without arguments, tasks would do so themselves.
 _SETTERS = {"setattr", "delattr", "setitem", "delitem"}
 
 Path = tuple[object, ...]  # empty for the result itself, or else the key of one of its entries
+_Passing = tuple[ast.AST, str, Path]  # a function, one of its parameters, and what that is given
+
+
+class Method(NamedTuple):
+    """Stands for the keys that a method of the result changes: any, unless it is the user's."""
+
+    name: str
+    keys: frozenset[object]  # by the user's methods of that name
 
 
 def changed_keys(
@@ -37,6 +47,10 @@ def changed_keys(
     definitions = _Definitions([*texts, *others])
     nodes = [node for text in texts for node in _nodes(_parse(text), skipped)]
     paths = _Flow(definitions.getters_of(function), {}).changes(nodes, definitions)
+    return _keys_of(paths)
+
+
+def _keys_of(paths: Iterable[Path]) -> frozenset[object]:
     return frozenset(path[0] if path else ANY for path in paths)
 
 
@@ -45,7 +59,7 @@ class _Definitions:
 
     def __init__(self, texts: list[str]) -> None:
         self._texts = set(texts)
-        self.followed: set[tuple[ast.AST, str, Path]] = set()  # with a parameter, and its value
+        self.changes: dict[_Passing, list[Path]] = {}  # as far as they have been followed
 
     def named(self, name: str) -> Iterator[ast.FunctionDef]:
         return (each for each in self._in_texts_with(f"def {name}(") if each.name == name)
@@ -83,12 +97,19 @@ class _Flow:
         for node in nodes:
             if (path := self._target(node)) is not None:
                 yield path
-            for passed in self._passed(node, definitions):
-                if passed not in definitions.followed:
-                    definitions.followed.add(passed)
-                    callee, parameter, path = passed
-                    flow = _Flow(self.functions, {parameter: path})
-                    yield from flow.changes(list(ast.walk(callee)), definitions)
+            yield from self._changes_in(self._passed(node, definitions), definitions)
+            if (method := _mutating_method(node)) and (path := self.path(method.value)) is not None:
+                found = ((each, "self", path) for each in definitions.named(method.attr))
+                yield path or (Method(method.attr, _keys_of(self._changes_in(found, definitions))),)
+
+    def _changes_in(self, calls: Iterable[_Passing], definitions: _Definitions) -> Iterator[Path]:
+        for call in calls:
+            if call not in definitions.changes:
+                definitions.changes[call] = []  # for a function that calls itself
+                callee, parameter, path = call
+                flow = _Flow(self.functions, {parameter: path})
+                definitions.changes[call] = [*{*flow.changes([*ast.walk(callee)], definitions)}]
+            yield from definitions.changes[call]
 
     def path(self, node: ast.AST) -> Path | None:
         """The part of the result that an expression gives, if any."""
@@ -146,22 +167,15 @@ class _Flow:
                 return self.path(name)
             case ast.Call(callee, [owner, *_]) if _is_setter(callee):
                 return self.path(owner)
-            case ast.Call(ast.Attribute(owner, method), _, keywords):
-                if method in _MUTATORS or any(each.arg == "inplace" for each in keywords):
-                    return self.path(owner)
-            case ast.Expr(ast.Call(ast.Attribute(owner, method))) if _MUTATING.fullmatch(method):
-                return self.path(owner)
+            case ast.keyword("out", value):
+                return self.path(value)
         return None
 
-    def _passed(
-        self, node: ast.AST, definitions: _Definitions
-    ) -> Iterator[tuple[ast.AST, str, Path]]:
-        """Yield each function that a call may give a part of the result, with that parameter."""
+    def _passed(self, node: ast.AST, definitions: _Definitions) -> Iterator[_Passing]:
+        """Yield each function that a call may give a part of the result."""
         match node:
-            # A method whose value is dropped is called for what it changes.
-            case ast.Expr(ast.Call(ast.Attribute(owner, method))):
-                if (path := self.path(owner)) is not None:
-                    yield from ((each, "self", path) for each in definitions.named(method))
+            case ast.Call(ast.Attribute(ast.Name("self"), method)) if "self" in self._aliases:
+                yield from ((f, "self", self._aliases["self"]) for f in definitions.named(method))
             case ast.Call(callee, arguments, keywords):
                 given = [*enumerate(arguments), *((each.arg, each.value) for each in keywords)]
                 paths = {at: p for at, each in given if (p := self.path(each)) is not None}
@@ -170,6 +184,19 @@ class _Flow:
                     names = [one.arg for one in listed if one.arg not in ("self", "cls")]
                     by_position: dict[object, str] = dict(enumerate(names))
                     yield from ((each, by_position.get(at, str(at)), p) for at, p in paths.items())
+
+
+def _mutating_method(node: ast.AST) -> ast.Attribute | None:
+    """The method that a node calls, if its name says that it changes its object."""
+    match node:
+        case ast.Call(ast.Attribute(_, name) as method, arguments, keywords):
+            is_in_place = any(each.arg == "inplace" for each in keywords)
+            if name in _MUTATORS or is_in_place or (name == "eval" and not arguments):
+                return method
+        case ast.Expr(ast.Call(ast.Attribute(_, name) as method, arguments, keywords)):
+            if _MUTATING.fullmatch(name) or (_LOADING.fullmatch(name) and (arguments or keywords)):
+                return method
+    return None
 
 
 def _is_setter(callee: ast.AST) -> bool:

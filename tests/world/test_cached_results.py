@@ -96,9 +96,11 @@ def test_a_scripts_own_cached_function(project):
         "lib.database().host = 'other'",
         "first, second = lib.settings(), lib.parser(); second.prog = 'other'",
         "[lib.table(n) for n in range(9)]; lib.table(7)['n'] = 0",
-        "lib.service().speed_up(2)",
+        "lib.service().set_speed(2)",
         "lib.service().large[3] = 0",
         "lib.service().raw.append(1)",
+        "lib.service().options['n'] = 2",
+        "lib.config('main')['old'] = lib.MISSING",
         "lib.queue().rotate()",
         "lib.ini().read_string('[main]')",
         "lib.config('main').get('limits').append(2)",
@@ -131,11 +133,13 @@ def test_each_way_to_make_a_change(project, change):
         def database(): return current().database
         @functools.cache
         def table(n): return {"n": n}
+        MISSING = object()
         class Service:
             def __init__(self):
                 self.speed, self.large, self.raw = 1, [1] * 9_000, array.array("b")
                 self.lock = threading.Lock()
-            def speed_up(self, factor): self._set(self.speed * factor)
+                self.options = self._options = {"n": 1, "default": MISSING}
+            def set_speed(self, factor): self._set(self.speed * factor)
             def _set(self, speed):
                 with self.lock:
                     self.speed = speed
@@ -147,7 +151,7 @@ def test_each_way_to_make_a_change(project, change):
         def ini(): return configparser.ConfigParser()
         def everything(_):
             found = current(), typed("a", size=1)["size"], Holder.options(), parser().prog
-            made = service().speed, sum(service().large), service().raw
+            made = service().speed, sum(service().large), service().raw, service()._options
             return found, made, table(7), queue(), ini().sections(), config("main")
         """,
     )
@@ -192,7 +196,7 @@ def test_arrays_and_frames_are_changed_in_place(project):
         assert same(lib.task, [0]) == [(5, ["a", "b"])]
         def run(): return fq.map(lib.task, [0], run_id="r", store="runs.db", workers=1)
         assert run() == run()
-        lib.weights()[1] = 6
+        lib.np.multiply(lib.weights(), 2, out=lib.weights())
         assert "weights() changed" in refusal(run)
         with fq.Executor(workers=1) as executor:
             for lib.weights()[1] in 7, 8:
@@ -260,7 +264,7 @@ WARNED = """
         ("[lib.settings()][0].rate = 1", ["settings"]),
         ("lib.config('main')['old'] = lib.threading.Lock()", ["config"]),
         ("lib.parser().add_argument('--fast')", ["parser"]),
-        ("[lib.config(n) for n in range(1001)]; lib.config('main')['old'] = 0", ["config"]),
+        ("[lib.config(n) for n in range(33)]; lib.config('main')['old'] = 0", ["config"]),
         ("lib.uses_all(0); lib.lazy().total, lib.lazy().find(1)", []),
         ("lib.uses_all(0); lib.SCALE = 2; lib.scaled.cache_clear(); lib.scaled()", []),
         ("lib.unused(), [lib.config('other')][0].clear()", []),
@@ -308,6 +312,38 @@ def test_a_worker_of_a_store_warns_that_it_lacks_a_change(project):
         """,
         lib=LIB,
     )
+
+
+def test_a_client_that_tasks_set_up_for_themselves_stays_their_own(project):
+    for _ in range(2):
+        project(
+            """
+            import lib
+            from support import notes
+            lib.client().load("model"), lib.client().connect(), lib.huge()
+            assert fq.map(lib.task, [0], run_id="r", store="runs.db") == [((1,), "secret a")]
+            assert len(notes("task")) == 1
+            """,
+            lib="""
+            import fractions, functools, sqlite3, time
+            from support import note
+            class Client:
+                state = None
+                def load(self, path):
+                    self.loaded_at, self.state = time.time(), "open"
+                    self.connection = sqlite3.connect(":memory:")
+                def connect(self): self.connected_at = time.time()
+                def get_secret_value(self, name): return "secret " + name
+            @functools.cache
+            def client(): return Client()
+            @functools.cache
+            def huge(): return fractions.Fraction(10**5000)
+            def task(_):
+                note("task"), huge(), client().state or client().load("model")
+                found = client().connection.execute("SELECT 1").fetchone()
+                return found, client().get_secret_value("a")
+            """,
+        )
 
 
 def test_an_initializers_change_wins(project):
