@@ -28,12 +28,19 @@ def bound(stored: Any, *, finishes: bool = True) -> Callable[..., Any]:
     fn, _, kwargs = stored if type(stored) is tuple else (stored, (), None)
     # Not a partial, under which an item's own keyword would silently win.
     call = (lambda *args, **own: fn(*args, **own, **kwargs)) if kwargs else fn
+    if kwargs:
+        vars(call)["flexiq_mp_callee"] = fn
     flags = _code_flags(fn)
     if flags & _ASYNC:
         import flexiq_mp._worker.event_loop  # noqa: F401  Now, so that no item's timeout counts it.
     if finishes and flags & (_GENERATOR | _ASYNC):
         return lambda *args, **own: finished(call(*args, **own))
     return call
+
+
+def without_kwargs(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function to which `bound` passes the item, if it only adds `kwargs`."""
+    return vars(call).get("flexiq_mp_callee", call) if type(call) is FunctionType else call
 
 
 def as_initializer(fn: Callable[..., Any]) -> Callable[..., Any]:

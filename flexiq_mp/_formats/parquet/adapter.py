@@ -3,6 +3,9 @@
 Most functions hand back most of a Parquet row as they got it. So the adapter learns the results'
 shape, and compiles a call for it that keeps only the new values. The other columns are then
 slices of the source. That saves about half of the work for each row.
+
+Columns that the function cannot see (`projection`) do not even become Python's values. In the row,
+one key stands for them all.
 """
 
 from __future__ import annotations
@@ -20,7 +23,8 @@ from flexiq_mp._formats.files.contracts import rows_in
 from flexiq_mp._formats.parquet.fitting import declared_types
 from flexiq_mp._formats.parquet.nanoseconds import values_of
 from flexiq_mp._formats.parquet.outputs import Column, Output, Outputs, output_of
-from flexiq_mp._formats.parquet.rows import ParquetRows, column_values, whole
+from flexiq_mp._formats.parquet.projection import keys_seen_by
+from flexiq_mp._formats.parquet.rows import ParquetRows, column_values, is_buildable, whole
 from flexiq_mp._formats.parquet.values import IMMUTABLE, plain_cell, plain_row
 from flexiq_mp._ipc.messages import Adapter
 from flexiq_mp._pickling.packed import Packed
@@ -28,6 +32,7 @@ from flexiq_mp._pickling.packed import Packed
 # For a result of the usual shape, its row's position in the block. Otherwise its output, or `()`.
 Snapshot = int | Output | tuple[()]
 _is_flat = IMMUTABLE.issuperset
+_UNSEEN = "\0unseen columns"
 
 
 class _Shape(NamedTuple):
@@ -39,6 +44,13 @@ class _Shape(NamedTuple):
     @property
     def new(self) -> list[str]:
         return [key for key in self.keys if key not in self.kept]
+
+    def with_unseen(self, names: list[str]) -> _Shape:
+        """The shape that the result would have had, from a row with all these columns."""
+        if _UNSEEN not in self.keys:
+            return self
+        keys = tuple(dict.fromkeys([*names, *self.keys[1:]]))
+        return _Shape(keys, frozenset(keys).difference(self.new))
 
 
 class _Block(NamedTuple):
@@ -78,33 +90,51 @@ class ParquetTask(Adapter):
     def __init__(self, fn: Callable[[Any], Any], source: bytes, fixed: bytes) -> None:
         super().__init__(fn)
         self._declared = declared_types(source, fixed)
-        self._shape = _Shape()
+        self._seen = keys_seen_by(fn)
+        self._shape, self._last_unseen = _Shape(), set[str]()
 
     def prepare(self, items: Sequence[Any]) -> tuple[Sequence[Any], Callable[[Any], Any]]:
         fn = self.fn
         if not (isinstance(items, ParquetRows) and items.table.num_columns):
             return items, lambda row: _output_of(fn(row))
-        table, names = items.table, tuple(items.table.column_names)
+        table, unseen = items.table, self._unseen(items.table)
+        columns = {name: whole(table[name]) for name in table.column_names if name not in unseen}
         # A list or a dict may have been changed in place.
-        flat = {field.name for field in table.schema if not _may_be_mutable(field.type)}
+        flat = {name for name, each in columns.items() if not _may_be_mutable(each.type)}
+        # The key for the unseen columns comes first, and has the row's position as its value.
+        names = (_UNSEEN if unseen else None, *columns)
+        flat.update([_UNSEEN] if unseen else [])
+        if unseen != self._last_unseen:
+            self._shape, self._last_unseen = _Shape(), unseen
         shape = self._shape = self._shape._replace(kept=self._shape.kept & flat)
+        blank = dict.fromkeys(table.column_names)
+        unseen_rows = functools.cache(lambda: ParquetRows(table.select(list(unseen))).build())
 
         def learn(result: Any, cells: tuple[Any, ...]) -> Snapshot:
-            output = _output_of(result)
+            full = result
+            if unseen and type(result) is dict and _UNSEEN in result:
+                full = blank | unseen_rows()[cells[0]] | result
+                del full[_UNSEEN]
+            output = _output_of(full)
             if output and type(result) is dict and all(type(key) is str for key in result):
                 keys, known = tuple(result), self._shape
-                pairs = zip(names, cells[1:], strict=True)
-                kept = {name for name, cell in pairs if result.get(name, result) is cell} & flat
+                pairs = zip(names, cells, strict=True)
+                kept = flat.intersection(n for n, cell in pairs if result.get(n, result) is cell)
                 self._shape = _Shape(
                     keys, frozenset(known.kept & kept if known.keys == keys else kept)
                 )
             return output
 
-        self._block = _Block(table, shape, {key: [None] * len(table) for key in shape.new})
-        keys = list(shape.keys) or None
-        call = _call_maker(names, shape)(fn, keys, learn, *self._block.new.values())
-        columns = dict(zip(names, map(whole, table.columns), strict=True))
+        new = {key: [None] * len(table) for key in shape.new}
+        self._block = _Block(table, shape.with_unseen(table.column_names), new)
+        call = _call_maker(names, shape)(fn, list(shape.keys) or None, learn, *new.values())
         return _Cells(columns, range(len(table))), call
+
+    def _unseen(self, table: Any) -> set[str]:
+        """The columns that need not be built. One whose building would fail its row is built."""
+        if self._seen is None or _UNSEEN in table.column_names:
+            return set()
+        return {n for n in table.column_names if n not in self._seen and is_buildable(table[n])}
 
     def pack(self, snapshots: list[Any]) -> Outputs:
         if type(first := snapshots[0]) is int and snapshots == [
@@ -165,28 +195,37 @@ def _output_of(result: Any) -> Output | tuple[()]:
 _CALL = """
 def make(fn, keys, learn, {lists}):
     def call(cells):
-        at, {cells}, = cells
+        {cells}, = cells
         result = fn({{{row}}})
-        if type(result) is dict and [*result] == keys:
-            [{values}] = result.values()
+        if type(result) is dict and {has_keys}:
+            {reading}
             if {is_kept}:
                 {keeping}
-                return at
+                return c0
         return learn(result, cells)
     return call
 """
 
 
 @functools.lru_cache(32)
-def _call_maker(names: tuple[str, ...], shape: _Shape) -> Callable[..., Callable[[Any], Snapshot]]:
-    """Compile the call for rows with these names. Names enter the code only through `repr`."""
+def _call_maker(
+    names: tuple[str | None, ...], shape: _Shape
+) -> Callable[..., Callable[[Any], Snapshot]]:
+    """Compile the call for `_Cells` with these names. Names enter the code only through `repr`."""
     cells = {name: f"c{at}" for at, name in enumerate(names)}
     values = {key: f"v{at}" for at, key in enumerate(shape.keys)}
-    copy = "{0}s[at] = {0} if type({0}) in IMMUTABLE else plain_cell({1!r}, {0})"
+    copy = "{0}s[c0] = {0} if type({0}) in IMMUTABLE else plain_cell({1!r}, {0})"
+    has_keys, reading = "[*result] == keys", f"[{', '.join(values.values())}] = result.values()"
+    added = [key for key in values if key not in cells]
+    if _UNSEEN in values and len(added) < 2:  # The row's keys are then all there, and in order.
+        present = [f"{key!r} in result" for key in (_UNSEEN, *added)]
+        has_keys = " and ".join([f"len(result) == {len(values)}", *present])
+        reading = "; ".join(f"{name} = result[{key!r}]" for key, name in values.items())
     source = _CALL.format(
         cells=", ".join(cells.values()),
-        row=", ".join(f"{name!r}: {cell}" for name, cell in cells.items()),
-        values=", ".join(values.values()),
+        row=", ".join(f"{name!r}: {cell}" for name, cell in cells.items() if name is not None),
+        has_keys=has_keys,
+        reading=reading,
         is_kept=" and ".join(f"{values[key]} is {cells[key]}" for key in shape.kept) or "True",
         lists=", ".join(f"{values[key]}s" for key in shape.new),
         keeping="; ".join(copy.format(values[key], key) for key in shape.new),

@@ -6,6 +6,7 @@ from pickle import PickleBuffer
 from typing import Any, Self
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from flexiq_mp._formats.arrow import widen
 from flexiq_mp._formats.files.contracts import PackedRows
@@ -88,6 +89,21 @@ class ParquetRows(PackedRows):
 def whole(column: Any) -> Any:
     """Return a table's column as a plain array, if it is in one piece."""
     return column.chunk(0) if column.num_chunks == 1 else column
+
+
+def is_buildable(column: Any) -> bool:
+    """Tell, without building them, that Python can surely hold all of a column's values."""
+    kind = column.type
+    try:
+        column.validate(full=True)  # Text may not be UTF-8.
+        if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+            values_of(pa.array(pc.min_max(column).values(), kind))
+            return True
+    except _BUILD_ERRORS:
+        return False
+    return not any(
+        word in str(kind) for word in ("time", "date", "duration", "extension", "struct")
+    )
 
 
 def column_values(name: str, column: Any) -> list[Any]:
