@@ -109,6 +109,8 @@ class Adapter:
 
     # The usual type of its results. With one, it takes their snapshots itself.
     safe_type: type | None = None
+    # Whether `prepare` gives a quicker call once there have been some results to learn from.
+    learns = False
 
     def __init__(self, fn: Callable[[Any], Any]) -> None:
         self.fn = fn

@@ -26,6 +26,8 @@ from flexiq_mp._worker import call_shapes
 from flexiq_mp._worker.memory_guard import NeedsMemory
 from flexiq_mp._worker.task import LoadedTask
 
+_SAMPLE = 32  # the items from which an adapter learns, before the rest of a worker's first block
+
 
 class _PendingResults:
     """The results and failures of a batch that have not been reported yet.
@@ -223,6 +225,9 @@ class ItemLoop:
         """Yield each block with the index up to which it runs, and pass over the batch's gaps."""
         batch = self._batch
         if not batch.spans:
+            first = batch.blocks[0] if self._task.needs_sample and batch.blocks else None
+            if first and batch.start + _SAMPLE < min(first.stop, batch.stop):
+                yield first, batch.start + _SAMPLE
             yield from zip(batch.blocks or [None], repeat(batch.stop))
             return
         within = IndexSet(batch.spans).within

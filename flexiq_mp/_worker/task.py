@@ -78,6 +78,7 @@ class LoadedTask:
         adapted = (lambda _: self.ready_result) if spec.takes_groups else self.call
         self.adapter = spec.wrapper(adapted) if spec.wrapper else None
         self.safe_type = self.adapter.safe_type if self.adapter else None
+        self.needs_sample = bool(self.adapter and self.adapter.learns)  # until it has had items
         if self.flattener and not spec.takes_groups:
             self.safe_type = list
         self.snapshot = (lambda value: value) if self.safe_type else serializer.snapshot
@@ -205,6 +206,7 @@ class LoadedTask:
 
     def prepare(self, items: Sequence[Any]) -> tuple[Sequence[Any], Callable[[Any], Any]]:
         """Return an argument for each of these items, and the function to call on each."""
+        self.needs_sample = False
         names_files = items.may_name_files if is_packed(items) else not self.adapter
         arguments, call = self.adapter.prepare(items) if self.adapter else (items, self.call)
         return arguments, self.files.wrap(call, items) if self.files and names_files else call

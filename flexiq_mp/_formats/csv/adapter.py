@@ -55,6 +55,7 @@ class RowTask(_CsvAdapter):
     """Gives an `Output` for each row."""
 
     safe_type = tuple
+    learns = True
 
     def __init__(self, fn: Callable[[Any], Any], style: OutputOptions) -> None:
         super().__init__(fn)

@@ -85,6 +85,7 @@ class ParquetTask(Adapter):
     """Gives a `Snapshot` for each row."""
 
     safe_type = int
+    learns = True
     _block: _Block
 
     def __init__(self, fn: Callable[[Any], Any], source: bytes, fixed: bytes) -> None:
