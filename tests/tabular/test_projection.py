@@ -114,7 +114,9 @@ def test_any_other_use_of_the_row_may_see_all_keys(body):
 
 
 def test_a_text_that_names_the_row_may_be_for_a_library_that_reads_it():
-    assert keys_seen_by(function("return {'x': frame.query('a == @row[\"c\"]')}")) is None
+    assert keys_seen_by(function("return {'x': render('{row[c]}')}")) is None
+    assert keys_seen_by(function("return {'x': frame.query(TEXT)}")) is None
+    assert keys_seen_by(function("'Scores a row.'", "return row")) == set()
 
 
 def test_keywords_are_looked_through():

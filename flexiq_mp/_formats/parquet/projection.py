@@ -16,7 +16,8 @@ from typing import Any
 from flexiq_mp._worker.call_shapes import without_kwargs
 from flexiq_mp._world.instructions import locals_in, steps_of, words_in
 
-_READS_LOCALS = frozenset({"locals", "vars", "eval", "exec", "f_locals", "breakpoint", "set_trace"})
+_READS_LOCALS = {"locals", "vars", "eval", "exec", "f_locals", "breakpoint", "set_trace"}
+_READS_LOCALS |= {"query", "evaluate"}  # as in pandas and numexpr
 _SUSPENDS = 0x20 | 0x80 | 0x200  # `inspect.CO_GENERATOR`, `CO_COROUTINE` and `CO_ASYNC_GENERATOR`
 _PUSHES = "LOAD_FAST", "LOAD_CONST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CLOSURE", "LOAD_SMALL_INT"
 _NEUTRAL = "NOP", "NOT_TAKEN", "EXTENDED_ARG", "PUSH_NULL", "JUMP_FORWARD", "LOAD_COMMON_CONSTANT"
@@ -61,8 +62,8 @@ class _Uses:
         if name in self._variables:
             return
         self._variables.add(name)
-        # A library may read its caller's variables, as in `frame.query("a == @row['b']")`.
-        in_text = re.compile(rf"\b{name}[\[.]|@{name}\b").search
+        # A library may read its caller's variables, as in `render("{row[b]}")`.
+        in_text = re.compile(rf"\b{name}(\[|\.\w)").search
         if name in self._code.co_cellvars or any(map(in_text, words_in(self._code))):
             raise _SeesAll
         for at, step in enumerate(self._steps):
