@@ -134,8 +134,11 @@ def note_states() -> None:
 @reconstructor("library object")
 def _load_library_object(registry: DefinitionRegistry, home: Home, state: dict[str, Any]) -> Any:
     obj = getattr(import_module(home[0]), home[1])
-    if state and registry.is_worker:
-        vars(obj).update(state)
+    for name, value in state.items() if registry.is_worker else ():
+        own = vars(obj).get(name, obj)
+        # An equal string that is another object would change the bytes of later pickles.
+        if type(own) is not type(value) or own != value:
+            vars(obj)[name] = value
     return obj
 
 

@@ -181,6 +181,8 @@ class Reach:
             return
         is_users = self.visit_code(function)
         for at, cell in enumerate(function.__closure__ or ()):
+            if function.__code__.co_freevars[at] == "__classdict__":
+                continue  # Annotations hold their class's members, which are followed by name.
             try:
                 self._held((*place, "__closure__", (at,), "cell_contents"), cell.cell_contents)
             except ValueError:  # an empty cell

@@ -280,7 +280,8 @@ def test_a_warning_names_each_result_that_differs_even_so(project, change, names
         @functools.cache
         def scaled(): return 3 * SCALE
         @functools.cache
-        def parser(): return argparse.ArgumentParser()
+        def parser(): return argparse.ArgumentParser(formatter_class=lambda prog: FORMATTER(prog))
+        FORMATTER = argparse.HelpFormatter
         @functools.cache
         def unused(): return os.getpid()
         class Lazy:
