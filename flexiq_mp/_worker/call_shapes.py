@@ -12,6 +12,7 @@ UNFINISHED = frozenset({GeneratorType, CoroutineType, AsyncGeneratorType})
 
 # The flags of a code object, as in `inspect`, which workers do not import.
 _GENERATOR, _ASYNC = 0x20, 0x80 | 0x200
+SUSPENDS = _GENERATOR | _ASYNC
 _MAX_WRAPPERS = 20
 
 
@@ -33,7 +34,7 @@ def bound(stored: Any, *, finishes: bool = True) -> Callable[..., Any]:
     flags = _code_flags(fn)
     if flags & _ASYNC:
         import flexiq_mp._worker.event_loop  # noqa: F401  Now, so that no item's timeout counts it.
-    if finishes and flags & (_GENERATOR | _ASYNC):
+    if finishes and flags & SUSPENDS:
         return lambda *args, **own: finished(call(*args, **own))
     return call
 

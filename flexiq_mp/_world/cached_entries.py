@@ -47,7 +47,7 @@ class Entries(NamedTuple):
     def take(cls, call: Call, result: object, keys: frozenset[object]) -> Entries:
         taken = cls(_dumps(call), keys, {}, {})
         for key, value in entries_of(result, keys).items():
-            text = Text(value)
+            text = DataText(value)
             data = taken.pickles[key] = _dumps(value)
             is_enough = text.is_whole or not data
             taken.texts[key] = text.text if is_enough else hashlib.sha256(data).hexdigest()
@@ -77,11 +77,11 @@ def checksums_of(cached: Any) -> dict[bytes, bytes]:
     """Of the arguments and of the public data of each result, if there are only a few."""
 
     def checksum(value: object) -> bytes:
-        text = Text(value, _MAX_CHECKED_VALUES, is_public=True).text
+        text = DataText(value, _MAX_CHECKED_VALUES, is_public=True).text
         return hashlib.sha256(text.encode(errors="replace")).digest()[:_CHECKSUM_BYTES]
 
     results = results_of(cached, _MAX_CHECKED_CALLS)
-    return {checksum(call): checksum(each) for call, each in results if Text(call).is_whole}
+    return {checksum(call): checksum(each) for call, each in results if DataText(call).is_whole}
 
 
 def entries_of(result: Any, keys: Set[object]) -> dict[Any, Any]:
@@ -128,7 +128,7 @@ def _overwrite(result: Any, value: Any) -> None:
         (getattr(result, "__setstate__", None) or vars(result).update)(state)
 
 
-class Text:
+class DataText:
     """A value's data as text, which is equal in any process if the data is.
 
     Of what is large or no data it has only the type and the size, and then it is not whole.
@@ -205,7 +205,7 @@ def _members(value: Any) -> Mapping[Any, Any] | None:
 
 
 class _Pickler(pickle.Pickler):
-    """Needs no run's definitions, since a worker keeps the values for many runs."""
+    """A pickler that needs no run's definitions, since a worker keeps its values for many runs."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)

@@ -30,8 +30,8 @@ from flexiq_mp._world import places, sources
 from flexiq_mp._world.cached_entries import (
     GONE,
     WHOLE,
+    DataText,
     Entries,
-    Text,
     assign,
     checksums_of,
     entries_of,
@@ -124,7 +124,7 @@ class CallerResults:
         secrets, lines = current_secrets().values(), []
         for (_, result), taken in zip(self.results, self.entries, strict=False):
             for key, value in entries_of(result, taken.keys).items():
-                text, data = Text(value), taken.pickles.get(key, b"")
+                text, data = DataText(value), taken.pickles.get(key, b"")
                 line = f"{key!r}: {text.text}"
                 if (has_secret_name(line) and line.endswith(("'", '"', ")"))) or any(
                     each in data or os.fsdecode(each) in line for each in secrets

@@ -32,7 +32,7 @@ from flexiq_mp._pickling.packed import Packed
 # For a result of the usual shape, its row's position in the block. Otherwise its output, or `()`.
 Snapshot = int | Output | tuple[()]
 _is_flat = IMMUTABLE.issuperset
-_UNSEEN = "\0unseen columns"
+_UNSEEN = "\0unseen columns"  # the key that stands for them in a row
 
 
 class _Shape(NamedTuple):

@@ -13,12 +13,11 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
-from flexiq_mp._worker.call_shapes import without_kwargs
+from flexiq_mp._worker.call_shapes import SUSPENDS, without_kwargs
 from flexiq_mp._world.instructions import locals_in, steps_of, words_in
 
 _READS_LOCALS = {"locals", "vars", "eval", "exec", "f_locals", "breakpoint", "set_trace"}
 _READS_LOCALS |= {"query", "evaluate"}  # as in pandas and numexpr
-_SUSPENDS = 0x20 | 0x80 | 0x200  # `inspect.CO_GENERATOR`, `CO_COROUTINE` and `CO_ASYNC_GENERATOR`
 _PUSHES = "LOAD_FAST", "LOAD_CONST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CLOSURE", "LOAD_SMALL_INT"
 _NEUTRAL = "NOP", "NOT_TAKEN", "EXTENDED_ARG", "PUSH_NULL", "JUMP_FORWARD", "LOAD_COMMON_CONSTANT"
 _POPS = "POP_JUMP", "POP_TOP", "JUMP_IF", "STORE_FAST"
@@ -40,7 +39,7 @@ def keys_seen_by(fn: Callable[..., Any]) -> frozenset[str] | None:
 
 @functools.lru_cache(32)
 def _keys_seen(code: CodeType) -> frozenset[str] | None:
-    if not code.co_argcount or code.co_flags & _SUSPENDS or _READS_LOCALS & words_in(code):
+    if not code.co_argcount or code.co_flags & SUSPENDS or _READS_LOCALS & words_in(code):
         return None
     try:
         return frozenset(_Uses(code).keys)
@@ -49,7 +48,7 @@ def _keys_seen(code: CodeType) -> frozenset[str] | None:
 
 
 class _Uses:
-    """Follows the row and its copies, on the stack and through local variables."""
+    """The keys that some code reads of its row, or of a copy, on the stack or in a variable."""
 
     def __init__(self, code: CodeType) -> None:
         self.keys: set[str] = set()

@@ -101,6 +101,7 @@ def is_buildable(column: Any) -> bool:
             return True
     except _BUILD_ERRORS:
         return False
+    # These may be out of Python's range, run a library's code, or repeat a field's name.
     return not any(
         word in str(kind) for word in ("time", "date", "duration", "extension", "struct")
     )
