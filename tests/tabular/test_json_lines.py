@@ -114,7 +114,7 @@ def test_a_bad_line_fails_alone(save):
         ("[]\n", "one JSON array"),
         ('{\n  "a": 1\n}\n', "spread over several lines"),
         ('{"a":1}\n'.encode("utf-16"), "encoding="),
-        (gzip.compress(b"{}"), "is compressed"),
+        (gzip.compress(b"{}", mtime=0), "is compressed"),
         (b"PAR1\x15", "is Parquet, not JSON Lines"),
         ('{"a":1}\n{"a":"' + "x" * 2_000, "line 2: the record is longer"),
     ],
