@@ -71,6 +71,18 @@ class Target:
                 _platform.start_write_back(self._file.fileno(), self._sent, unsynced)
                 self._sent += unsynced
 
+    @property
+    def can_take_back(self) -> bool:
+        return bool(self._place and not self._compressor)
+
+    def take_back(self, into: IO[bytes]) -> None:
+        """Move all that has been written to another file, and start anew."""
+        with self._as_write_errors():
+            self._file.seek(0)
+            shutil.copyfileobj(self._file, into)
+            self._sent = self._file.seek(0)
+            self._file.truncate()
+
     def commit(self) -> None:
         if obstacle := self.try_commit():
             raise self._error(obstacle)

@@ -198,11 +198,12 @@ def make(fn, keys, learn, {lists}):
     def call(cells):
         {cells}, = cells
         result = fn({{{row}}})
-        if type(result) is dict and {has_keys}:
-            {reading}
-            if {is_kept}:
+        try:
+            if type(result) is dict and {has_keys} and {is_kept}:
                 {keeping}
                 return c0
+        except KeyError:
+            pass
         return learn(result, cells)
     return call
 """
@@ -214,22 +215,17 @@ def _call_maker(
 ) -> Callable[..., Callable[[Any], Snapshot]]:
     """Compile the call for `_Cells` with these names. Names enter the code only through `repr`."""
     cells = {name: f"c{at}" for at, name in enumerate(names)}
-    values = {key: f"v{at}" for at, key in enumerate(shape.keys)}
-    copy = "{0}s[c0] = {0} if type({0}) in IMMUTABLE else plain_cell({1!r}, {0})"
-    has_keys, reading = "[*result] == keys", f"[{', '.join(values.values())}] = result.values()"
-    added = [key for key in values if key not in cells]
-    if _UNSEEN in values and len(added) < 2:  # The row's keys are then all there, and in order.
-        present = [f"{key!r} in result" for key in (_UNSEEN, *added)]
-        has_keys = " and ".join([f"len(result) == {len(values)}", *present])
-        reading = "; ".join(f"{name} = result[{key!r}]" for key, name in values.items())
+    lists = {key: f"new{at}" for at, key in enumerate(shape.new)}
+    copy = "v = result[{1!r}]; {0}[c0] = v if type(v) in IMMUTABLE else plain_cell({1!r}, v)"
+    # With the key for the unseen columns, the row's keys are all there, and in order.
+    is_ordered = _UNSEEN in shape.keys and len(set(shape.keys) - cells.keys()) < 2
     source = _CALL.format(
         cells=", ".join(cells.values()),
         row=", ".join(f"{name!r}: {cell}" for name, cell in cells.items() if name is not None),
-        has_keys=has_keys,
-        reading=reading,
-        is_kept=" and ".join(f"{values[key]} is {cells[key]}" for key in shape.kept) or "True",
-        lists=", ".join(f"{values[key]}s" for key in shape.new),
-        keeping="; ".join(copy.format(values[key], key) for key in shape.new),
+        has_keys=f"len(result) == {len(shape.keys)}" if is_ordered else "[*result] == keys",
+        is_kept=" and ".join(f"result[{key!r}] is {cells[key]}" for key in shape.kept) or "True",
+        lists=", ".join(lists.values()),
+        keeping="; ".join(copy.format(name, key) for key, name in lists.items()),
     )
     scope: dict[str, Any] = {"IMMUTABLE": IMMUTABLE, "plain_cell": plain_cell, "__name__": __name__}
     exec(compile(source, __file__, "exec"), scope)  # Tracebacks leave out frames of our files.

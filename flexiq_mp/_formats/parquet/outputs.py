@@ -29,6 +29,7 @@ from flexiq_mp.stored import stored_name
 # An output is a row, or else a list of any number of rows under the key `_SEVERAL`.
 Output = dict[Any, Any]
 _SEVERAL = ...
+_BINARY_TYPES = {"string": pa.binary(), "large_string": pa.large_binary()}
 
 
 def output_of(rows: list[Output]) -> Output:
@@ -207,7 +208,9 @@ def _size_of(array: Any) -> int:
     if pa.types.is_nested(kind):
         return _size_of(array.flatten())
     size = 8 * (len(array) - array.null_count)
-    if size and ("string" in (name := str(kind)) or "binary" in name):
+    if size and (binary := _BINARY_TYPES.get(name := str(kind))):
+        size += array.view(binary).total_values_length  # Our arrays have no text behind a null.
+    elif size and ("string" in name or "binary" in name):
         sized = array.cast(pa.large_binary()) if name.endswith("view") else array
         size += pc.sum(pc.binary_length(sized)).as_py()
     return int(size)

@@ -22,13 +22,16 @@ _MAX_DICTIONARY_SIZE = 32 << 10
 
 
 class Spool:
-    """Encodes groups as Parquet at once, as their types seldom change. After a change they wait."""
+    """Encodes groups as Parquet at once, as their types seldom change. After a change they wait.
+
+    They go straight into a target that can give them back.
+    """
 
     def __init__(self, target: Target) -> None:
         self._target = target
         self._files = ExitStack()
         self._encoder: Any = None
-        self._is_encoding = True
+        self._is_encoding, self._is_in_target = True, target.can_take_back
         self._waiting_groups = 0
         # The system's temporary folder may be in memory.
         folder = None if is_stream(target.path) else os.path.dirname(os.path.realpath(target.path))
@@ -45,7 +48,8 @@ class Spool:
                 and not self._encoder
                 and "struct<>" not in str(group.schema.types)
             ):
-                self._encoder = _encoder(self._encoded, group.schema)
+                file = _TargetFile(self._target) if self._is_in_target else self._encoded
+                self._encoder = _encoder(file, group.schema)
             if self._is_encoding and self._is_encoded_as(group.schema):
                 self._encoder.write_table(group, len(group))
                 return
@@ -58,7 +62,7 @@ class Spool:
         """Yield the groups so far, with the types that each was given in."""
         with self._as_write_errors():
             if self._encoder:
-                self._stop_encoding()
+                self._take_back()
                 file = pq.ParquetFile(self._encoded, pre_buffer=False)
                 for number in range(file.num_row_groups):
                     group = file.read_row_group(number, use_threads=False)
@@ -71,6 +75,7 @@ class Spool:
         """Write the target. `conform` gives a group the final `schema`."""
         with self._as_write_errors():
             if self._waiting_groups or not self._is_encoded_as(schema):
+                self._take_back()
                 with _encoder(_TargetFile(self._target), schema) as encoder:
                     for group in self.groups():
                         encoder.write_table(conform(group), len(group))
@@ -80,7 +85,7 @@ class Spool:
                 shutil.copyfileobj(self._encoded, self._target, 1 << 20)
 
     def close(self) -> None:
-        with suppress(OSError, pa.ArrowException), self._files:
+        with suppress(OSError, pa.ArrowException, RowsError), self._files:
             self._stop_encoding()
 
     def _is_encoded_as(self, schema: Any) -> bool:
@@ -90,6 +95,13 @@ class Spool:
         self._is_encoding = False
         if self._encoder:
             self._encoder.close()
+
+    def _take_back(self) -> None:
+        """Finish the encoded groups as a file of their own, and leave the target empty."""
+        self._stop_encoding()
+        if self._is_in_target:
+            self._is_in_target = False
+            self._target.take_back(self._encoded)
 
     @contextmanager
     def _as_write_errors(self) -> Iterator[None]:

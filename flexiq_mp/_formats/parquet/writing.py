@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, filterfalse, pairwise
 from typing import Any, NamedTuple
@@ -309,5 +308,11 @@ def _with_wide_indices(kind: Any) -> Any:
 
 def _first_rows(table: Any, size: int) -> Any:
     """Return the fewest rows that have this size."""
-    count = bisect_left(range(len(table)), size, key=lambda n: size_of_table(table.slice(0, n)))
-    return table.slice(0, count)
+    too_few, enough = 0, len(table)
+    while (middle := (too_few + enough) // 2) > too_few:
+        # Sizes add up, so each step measures only half of the rows that are in doubt.
+        if (part := size_of_table(table.slice(too_few, middle - too_few))) < size:
+            too_few, size = middle, size - part
+        else:
+            enough = middle
+    return table.slice(0, enough)
