@@ -78,6 +78,7 @@ class FoldTask:
         self._unpack = Unpacker(serializer)
         self._blocks = [part for block in blocks for part in _by_range(block)][::-1]
         self._on_step = on_step
+        self._combine = self._combine_in_steps if on_step else fold.combine
         self._on_values = on_values
 
     def total(self, start: int, stop: int) -> Total:
@@ -119,19 +120,21 @@ class FoldTask:
             raise error
         if self._on_values:
             self._on_values(values)
-        combine, on_step = self._fold.combine, self._on_step
-        numbered = enumerate(values, block.start)
+        combine, rest = self._combine, iter(values)
         # `combine` may change the total, and the same object may come again as a value.
-        result = total[0] if total else copy.deepcopy(next(numbered)[1])
-        for index, value in numbered:
-            if on_step:
-                on_step()
+        result = total[0] if total else copy.deepcopy(next(rest))
+        for value in rest:
             try:
                 result = combine(result, value)
             except Exception as error:
-                note_place(error, index, result, value)
+                note_place(error, block.stop - 1 - len([*rest]), result, value)
                 raise
         return (result,)
+
+    def _combine_in_steps(self, total: Any, value: Any) -> Any:
+        assert self._on_step
+        self._on_step()
+        return self._fold.combine(total, value)
 
     def _merged(self, left: Total, right: Total, index: int) -> Total:
         if not (left and right):
