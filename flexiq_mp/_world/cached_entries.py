@@ -8,15 +8,17 @@ import functools
 import gc
 import hashlib
 import io
+import itertools
 import pickle
 import pkgutil
 from collections import deque
 from collections.abc import Mapping, Set
 from enum import Enum
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from flexiq_mp._pickling.module_objects import all_homes
-from flexiq_mp._pickling.origins import attributes, is_user_module
+from flexiq_mp._pickling.origins import attributes, is_user_file, is_user_module
 from flexiq_mp._pickling.random_states import family_of
 from flexiq_mp._pickling.reading import PICKLING_ERRORS
 from flexiq_mp._pickling.snapshots import SCALARS
@@ -29,6 +31,7 @@ _MAX_CHECKED_CALLS, _MAX_CHECKED_VALUES = 4, 200
 _CHECKSUM_BYTES = 2  # too few to give away a secret
 _VALUE_PACKAGES = {"pathlib", "datetime", "decimal", "fractions", "uuid", "re", "zoneinfo"}
 _VALUE_PACKAGES |= {"pydantic", "pydantic_core"}
+_IMMUTABLE_MODULES = {"datetime", "decimal", "fractions"}
 _COLLECTIONS = list, tuple, set, frozenset
 _NAMESPACES = "types.SimpleNamespace", "argparse.Namespace"
 
@@ -58,30 +61,82 @@ def results_of(cached: Any, limit: int) -> list[tuple[Call, object]]:
     """The arguments and the results in a `functools` cache, unless it has more than `limit`."""
     if not 0 < cached.cache_info().currsize <= limit:
         return []
+    is_typed = cached.cache_parameters()["typed"]
+    return [(_call_of(key, is_typed=is_typed), each) for key, each in contents_of(cached)]
+
+
+def contents_of(cached: Any) -> list[tuple[Any, object]]:
+    """A `functools` cache's keys and results. To call it would count as a use of each."""
     # A cache does not list its keys. Its table is the last of its dicts, but for its attributes.
-    tables = [each for each in gc.get_referents(cached) if type(each) is dict]
-    copies, found = 1 + cached.cache_parameters()["typed"], []
-    table = [each for each in tables if each is not attributes(cached)][-1]
-    for key in list(table):
-        # The arguments; then a mark, and names and values in turn; then the types of all values.
-        parts = key if type(key) is tuple else (key,)
-        count = next((at for at, p in enumerate(parts) if type(p) is object), len(parts) // copies)
-        named = parts[count + 1 :][: 2 * ((len(parts) - count * copies) // (copies + 1))]
-        args, kwargs = parts[:count], dict(zip(named[::2], named[1::2], strict=True))
-        if key in table:  # Not if an argument's hash has changed. The function must not run.
-            found.append(((args, kwargs), cached(*args, **kwargs)))
-    return found
+    held = gc.get_referents(cached)
+    table = [each for each in held if type(each) is dict and each is not attributes(cached)][-1]
+    if cached.cache_parameters()["maxsize"] is None:
+        return list(table.copy().items())
+    # A bounded one has links in its table, and holds the key, the result and the type of each.
+    triples = zip(held[1::3], held[2::3], held[3::3], strict=False)
+    links = itertools.takewhile(lambda triple: triple[2] is _LINK, triples)
+    results = {id(key): result for key, result, _ in links}
+    return [(key, results[id(key)]) for key in list(table) if id(key) in results]
+
+
+def _call_of(key: Any, *, is_typed: bool) -> Call:
+    # The arguments; then a mark, and names and values in turn; then the types of all values.
+    parts, copies = key if type(key) is tuple else (key,), 1 + is_typed
+    count = next((at for at, p in enumerate(parts) if p is _KEYWORD_MARK), len(parts) // copies)
+    named = parts[count + 1 :][: 2 * ((len(parts) - count * copies) // (copies + 1))]
+    return parts[:count], dict(zip(named[::2], named[1::2], strict=True))
+
+
+def _cache_internals() -> tuple[object, type]:
+    """The mark before the keywords in a cache's key, and the type of a bounded cache's links."""
+    probe = functools.lru_cache(1)(lambda name: None)
+    probe(name=0)
+    table = next(each for each in gc.get_referents(probe) if type(each) is dict)
+    ((key, link),) = table.items()
+    return key[0], type(link)
+
+
+_KEYWORD_MARK, _LINK = _cache_internals()
 
 
 def checksums_of(cached: Any) -> dict[bytes, bytes]:
     """Of the arguments and of the public data of each result, if there are only a few."""
+    found = {}
+    for call, result in results_of(cached, _MAX_CHECKED_CALLS):
+        if (arguments := DataText(call)).is_whole:
+            found[checksum(arguments.text)] = _checksum_of_data(result)
+    return found
 
-    def checksum(value: object) -> bytes:
-        text = DataText(value, _MAX_CHECKED_VALUES, is_public=True).text
-        return hashlib.sha256(text.encode(errors="replace")).digest()[:_CHECKSUM_BYTES]
 
-    results = results_of(cached, _MAX_CHECKED_CALLS)
-    return {checksum(call): checksum(each) for call, each in results if DataText(call).is_whole}
+def checksum(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="replace")).digest()[:_CHECKSUM_BYTES]
+
+
+def _checksum_of_data(value: object) -> bytes:
+    return checksum(DataText(value, _MAX_CHECKED_VALUES, is_public=True).text)
+
+
+def is_immutable(result: Any) -> bool:
+    """Whether nothing can change a result, so that `total += 1` only binds a name."""
+    kind = type(result)
+    if kind in (tuple, frozenset):
+        return SCALARS.issuperset(map(type, result))
+    return kind in SCALARS or kind.__module__ in _IMMUTABLE_MODULES
+
+
+def attributes_behind(result: object, key: object) -> list[str]:
+    """The attributes in which a property or a hook of the user's may keep this key's value."""
+    kind, members = type(result), _members(result)
+    if not members or issubclass(kind, dict) or key is ANY or key in members:
+        return []
+    accessor = getattr(kind, key, None) if type(key) is str else None
+    functions = [getattr(kind, name, None) for name in ("__setattr__", "__setitem__")]
+    if isinstance(accessor, property):
+        functions = [accessor.fget, accessor.fset]
+    code = [each.__code__ for each in functions if type(each) is FunctionType]
+    names = {name for each in code if is_user_file(each.co_filename) for name in each.co_names}
+    # A lock only guards the value.
+    return [n for n in names if n in members and not hasattr(type(members[n]), "__enter__")]
 
 
 def entries_of(result: Any, keys: Set[object]) -> dict[Any, Any]:
@@ -149,7 +204,9 @@ class DataText:
         kind = type(value)
         if kind in SCALARS and not _is_long(value):
             return repr(value)
-        if issubclass(kind, Enum) or kind.__module__.partition(".")[0] in _VALUE_PACKAGES:
+        if issubclass(kind, Enum):  # Its value may show an address, or a set's order.
+            return f"{kind.__name__}.{value._name_ or value._value_}"
+        if kind.__module__.partition(".")[0] in _VALUE_PACKAGES:
             if hasattr(kind, "get_secret_value"):  # Its `repr` is the same for any value.
                 return f"Secret({self._of(value.get_secret_value(), depth)})"
             return repr(value)

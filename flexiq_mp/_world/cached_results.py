@@ -33,8 +33,12 @@ from flexiq_mp._world.cached_entries import (
     DataText,
     Entries,
     assign,
+    attributes_behind,
+    checksum,
     checksums_of,
+    contents_of,
     entries_of,
+    is_immutable,
     results_of,
 )
 from flexiq_mp._world.caches import cached_functions
@@ -89,7 +93,7 @@ class CallerResults:
         self.results = self._results()
         self.entries = self._entries()
         # A method may turn out not to count. Of too large a cache that is not known.
-        self.is_by_caller &= bool(self.entries) or not self.results
+        self.is_by_caller &= bool(self.entries) or (not self.results and _may_change(cached))
         self._checksums = checksums_of(cached)
         pickler = try_pickle(registry, [place or cached]) if self._keys or self._checksums else None
         self.record: CachedResult | None = None
@@ -117,12 +121,14 @@ class CallerResults:
             return True
         return not _are_alike(self._entries(), self.entries)
 
-    def without_secrets(self) -> list[str]:
-        """The entries as text, but for those that a new password would change."""
+    def without_secrets(self) -> dict[str, list[str]]:
+        """By a label of their arguments, the entries as text, less any that hold a password."""
         from flexiq_mp._fingerprint.digests import fingerprint
 
-        secrets, lines = current_secrets().values(), []
-        for (_, result), taken in zip(self.results, self.entries, strict=False):
+        secrets, found = current_secrets().values(), dict[str, list[str]]()
+        for (call, result), taken in zip(self.results, self.entries, strict=False):
+            label = f"#{checksum(DataText(call).text).hex()}" if any(call) else ""
+            lines = found.setdefault(label, [])
             for key, value in entries_of(result, taken.keys).items():
                 text, data = DataText(value), taken.pickles.get(key, b"")
                 line = f"{key!r}: {text.text}"
@@ -133,7 +139,7 @@ class CallerResults:
                 if data and not text.is_whole:
                     line = f"{key!r}: {[*fingerprint(value, '').values()]}"
                 lines.append(line)
-        return sorted(lines)
+        return found
 
     def _changed_keys(self) -> tuple[frozenset[object], bool]:
         self._was_empty = not self._cached.cache_info().currsize
@@ -143,13 +149,15 @@ class CallerResults:
         return _keys_changed(self._cached.__name__, own, self._reached, len(user_modules()))
 
     def _results(self) -> list[tuple[Any, object]]:
-        return results_of(self._cached, _MAX_CALLS) if self._keys else []
+        results = results_of(self._cached, _MAX_CALLS) if self._keys else []
+        return [(call, result) for call, result in results if not is_immutable(result)]
 
     def _entries(self) -> list[Entries]:
-        taken = [
-            Entries.take(call, result, frozenset(self._keys_of(type(result), self._keys)))
-            for call, result in self.results
-        ]
+        taken = []
+        for call, result in self.results:
+            keys = frozenset(self._keys_of(type(result), self._keys))
+            keys |= {name for key in keys for name in attributes_behind(result, key)}
+            taken.append(Entries.take(call, result, keys))
         return taken if any(each.keys for each in taken) else []
 
     def _keys_of(self, kind: type, keys: Iterable[object]) -> Iterator[object]:
@@ -163,6 +171,11 @@ class CallerResults:
                 yield ANY
             elif key.name not in self._names:
                 yield from self._keys_of(kind, key.keys)
+
+
+def _may_change(cached: Any) -> bool:
+    """Whether a cache's first results are such that they could have been changed."""
+    return not all(is_immutable(result) for _, result in contents_of(cached)[:_MAX_CALLS])
 
 
 def _are_alike(one: list[Entries], other: list[Entries]) -> bool:

@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from flexiq_mp._pickling.origins import CachedFunction, attributes, is_user_module, user_modules
-from flexiq_mp._world import sources
+from flexiq_mp._world import places, sources
 from flexiq_mp._world.parts import Place
 
 _MAX_MEMBERS = 1000  # of a container that is searched for functions
@@ -49,15 +49,29 @@ class FunctionCaches:
 
     def clear_readers_of(self, changed: Iterable[Place]) -> None:
         """Clear only the caches that depend on these places, so that a loaded model stays."""
+        changed = list(changed)
         variables = {place[:2] for place in changed}
+        # Such an object stands for the caller's new one too, though a cache takes it for the old.
+        refilled = {id(places.get(each[:-1])) for each in changed if each[-1:] == (places.STATE,)}
         for cached in self._clearable() if variables else ():
             if cached not in self._reads:
                 self._reads[cached] = _variables_read(cached)
-            if (read := self._reads[cached]) is None or not variables.isdisjoint(read):
+            read = self._reads[cached]
+            if read is None or not variables.isdisjoint(read) or _has_argument(cached, refilled):
                 cached.cache_clear()
 
     def _clearable(self) -> list[Any]:
         return [cached for cached, is_kept in self._is_kept.items() if not is_kept]
+
+
+def _has_argument(cached: Any, ids: set[int]) -> bool:
+    """Whether a `functools` cache has a result for one of these objects."""
+    if not ids or type(cached) is not CachedFunction:
+        return False
+    from flexiq_mp._world.cached_entries import contents_of
+
+    keys = (key for key, _ in contents_of(cached) if type(key) is tuple)
+    return any(not ids.isdisjoint(map(id, key)) for key in keys)
 
 
 def _holds_singleton(cached: Any) -> bool:

@@ -227,9 +227,14 @@ class World:
 
         digests = {}
         for cached, taken in self.cached.items():
-            if taken.record and taken.entries:
-                name = f"{'+' if taken.is_by_caller else OPTIONAL}value {cached.__qualname__}()"
-                digests[name] = "".join(fingerprint(taken.without_secrets(), "").values())
+            if not (taken.record and taken.entries):
+                continue
+            mark, by_call = OPTIONAL, taken.without_secrets()
+            if taken.is_by_caller:  # Then a new result may be a changed one.
+                mark, by_call = "+", {"": [line for each in by_call.values() for line in each]}
+            for label, lines in by_call.items():
+                name = f"{mark}value {cached.__qualname__}({label})"
+                digests[name] = "".join(fingerprint(sorted(lines), "").values())
         return digests
 
     def _note_packages(self, met: list[Any]) -> None:

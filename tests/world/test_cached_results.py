@@ -461,3 +461,125 @@ def test_a_secret_that_hides_its_value_is_compared_by_it(project):
         """,
         env={"PYTHONPATH": "site-packages"},
     )
+
+
+STRICT = """
+        import warnings
+        import lib
+        warnings.showwarning = lambda message, *_: os._exit(print(message, flush=True) or 1)
+"""
+
+
+@pytest.mark.parametrize("size", [None, 2])
+def test_a_call_leaves_the_callers_cache_as_it_was(project, size):
+    project(
+        STRICT
+        + """
+        lib.task(0), lib.look_up("a", lib.MISSING)
+        before = lib.look_up.cache_info()
+        assert fq.map(lib.task, [0], workers=1) == [[["a"], ["b"]]]
+        assert lib.look_up.cache_info() == before
+        lib.look_up("b", default=None).append("c")
+        assert fq.map(lib.task, [0], workers=1) == [[["a"], ["b", "c"]]]
+        """,
+        lib=f"""
+        import functools
+        MISSING = object()
+        @functools.lru_cache({size})
+        def look_up(key, default): return [key]
+        def task(_): return [look_up("a", MISSING), look_up("b", default=None)]
+        """,
+    )
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "total = lib.fib(60); total += 1; same(lib.fib)",
+        "same(lib.mode); same(lib.mode)",
+        "lib.double.of(1); same(lambda x: lib.triple.of(x))",
+    ],
+)
+def test_equal_results_give_no_warning(project, steps):
+    project(
+        STRICT + f"        {steps}",
+        lib="""
+        import enum, functools
+        @functools.cache
+        def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+        class Mode(enum.Enum): FAST = object()
+        @functools.cache
+        def mode(_): return Mode.FAST
+        class Scale:
+            def __init__(self, factor): self._factor = factor
+            @functools.cache
+            def of(self, x): return self._factor * x
+        double, triple = Scale(2), Scale(3)
+        """,
+    )
+
+
+def test_a_result_for_a_modules_object_goes_with_that_object(project):
+    project(
+        """
+        import lib
+        for factor in 2, 3:
+            lib.model = lib.Model(factor)
+            same(lib.task)
+        """,
+        lib="""
+        import functools
+        class Model:
+            def __init__(self, factor): self.factor = factor
+        model = Model(1)
+        @functools.cache
+        def predict(chosen, x): return chosen.factor * x
+        def task(x): return predict(model, x)
+        """,
+    )
+
+
+def test_a_cache_that_has_grown_allows_a_rerun(project):
+    project(
+        """
+        import lib
+        def run(): return same(lib.task, run_id="r", store="runs.db")
+        lib.row(7)
+        assert run() == run()
+        lib.reset(7)
+        assert "changed" in refusal(run)
+        """,
+        lib="""
+        import functools
+        @functools.cache
+        def row(n): return {"n": n}
+        def reset(n): row(n)["n"] = 0
+        def task(x): return row(x)["n"]
+        """,
+    )
+
+
+@pytest.mark.parametrize(
+    "change", ["lib.options().rate = 2", "lib.options().tags.append(2)", "lib.options()['n'] = 2"]
+)
+def test_a_change_through_a_property_or_a_hook(project, change):
+    project(
+        STRICT + f"        {change}\n        same(lib.task)",
+        lib="""
+        import functools, threading
+        class Options:
+            def __init__(self):
+                self._rate, self._tags, self._items, self._lock = 1, [], {}, threading.Lock()
+            tags = property(lambda self: self._tags)
+            @property
+            def rate(self): return self._rate
+            @rate.setter
+            def rate(self, rate):
+                with self._lock:
+                    self._rate = rate
+            def __setitem__(self, key, value): self._items[key] = value
+        @functools.cache
+        def options(): return Options()
+        def task(_): return options().rate, options().tags, options()._items
+        """,
+    )
