@@ -9,10 +9,12 @@ import gc
 import hashlib
 import io
 import itertools
+import math
 import pickle
 import pkgutil
+import zlib
 from collections import deque
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from enum import Enum
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -28,6 +30,7 @@ WHOLE = ...  # the key of a result that is one entry, such as a list
 GONE = object()  # the value of an entry that is to be removed
 _MAX_VALUES, _MAX_DEPTH, _MAX_LENGTH = 5_000, 12, 10_000  # of a text; the last is of a string
 _MAX_CHECKED_CALLS, _MAX_CHECKED_VALUES = 4, 200
+_MAX_CHECKED_ELEMENTS = 4096  # of an array
 _CHECKSUM_BYTES = 2  # too few to give away a secret
 _VALUE_PACKAGES = {"pathlib", "datetime", "decimal", "fractions", "uuid", "re", "zoneinfo"}
 _VALUE_PACKAGES |= {"pydantic", "pydantic_core"}
@@ -99,12 +102,21 @@ def _cache_internals() -> tuple[object, type]:
 _KEYWORD_MARK, _LINK = _cache_internals()
 
 
-def checksums_of(cached: Any) -> dict[bytes, bytes]:
-    """Of the arguments and of the public data of each result, if there are only a few."""
+def checksums_of(cached: Any, private: Callable[[type], Set[str]] | None) -> dict[bytes, bytes]:
+    """Of the arguments and of the public data of each result, if there are only a few.
+
+    Each private attribute that `private` names for its class, or with None each one, has its own.
+    """
     found = {}
     for call, result in results_of(cached, _MAX_CHECKED_CALLS):
         if (arguments := DataText(call)).is_whole:
-            found[checksum(arguments.text)] = _checksum_of_data(result)
+            found[key := checksum(arguments.text)] = _checksum_of_data(result)
+            members = {} if isinstance(result, dict) else _members(result) or {}
+            for name, value in list(members.items()):
+                # A dict or a list may be a memo that tasks fill without assigning it.
+                is_plain = is_immutable(value) or isinstance(value, Enum) or _is_array(value)
+                if name[:1] == "_" and is_plain and (not private or name in private(type(result))):
+                    found[key + name.encode()] = _checksum_of_data(value)
     return found
 
 
@@ -210,6 +222,8 @@ class DataText:
             if hasattr(kind, "get_secret_value"):  # Its `repr` is the same for any value.
                 return f"Secret({self._of(value.get_secret_value(), depth)})"
             return repr(value)
+        if self._is_public and _is_array(value):
+            return self._outline(kind, (value.shape, self._sample(value)))
         members = _members(value)
         if members is None and not issubclass(kind, _COLLECTIONS):
             return self._outline(
@@ -229,9 +243,23 @@ class DataText:
         has_order = not issubclass(kind, set | frozenset) and not (members and self._is_public)
         return f"{kind.__name__}({', '.join(texts if has_order else sorted(texts))})"
 
+    @staticmethod
+    def _sample(array: Any) -> int:
+        """A checksum of evenly spread elements."""
+        # A step that the rows' length is a multiple of would keep to a few columns.
+        step = -(-array.size // _MAX_CHECKED_ELEMENTS) or 1
+        while array.ndim > 1 and math.gcd(step, array.shape[-1] or 1) > 1:
+            step += 1
+        return zlib.crc32(array.flat[::step].tobytes())
+
     def _outline(self, kind: type, size: object) -> str:
         self.is_whole = False
         return f"<{kind.__name__} {size}>"
+
+
+def _is_array(value: Any) -> bool:
+    """Whether it is a NumPy array whose bytes are its values, without pointers or padding."""
+    return type(value).__name__ == "ndarray" and value.dtype.char not in "OVTgG"
 
 
 def _is_long(scalar: Any) -> bool:

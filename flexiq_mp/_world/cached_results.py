@@ -12,13 +12,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import linecache
 import os
 import pickle
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Set
 from importlib import import_module
-from typing import Any
+from types import CodeType, FunctionType
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from flexiq_mp import _platform
@@ -30,6 +32,7 @@ from flexiq_mp._world import places, sources
 from flexiq_mp._world.cached_entries import (
     GONE,
     WHOLE,
+    Call,
     DataText,
     Entries,
     assign,
@@ -42,11 +45,16 @@ from flexiq_mp._world.cached_entries import (
     results_of,
 )
 from flexiq_mp._world.caches import cached_functions
+from flexiq_mp._world.instructions import parameters_of, steps_of, words_in
 from flexiq_mp._world.mutations import ANY, Method, changed_keys
 from flexiq_mp._world.parts import CachedResult, Place
 from flexiq_mp._world.secrets import current_secrets, has_secret_name
 from flexiq_mp._world.settings import CACHED_RESULTS
+from flexiq_mp._world.side_effects import catch_up, places_written
 from flexiq_mp._world.variables import try_pickle
+
+if TYPE_CHECKING:
+    from flexiq_mp._world.reach import Reach
 
 _MAX_CALLS = 32  # of one function, since each worker makes them all
 
@@ -76,36 +84,47 @@ def _keys_changed(
 class CallerResults:
     """One function's results as the caller has them, which this puts among the local facts.
 
-    What the `reached` functions change does not count, since tasks do that for themselves. Nor
-    does a method of the user's that is among the `names` in their code.
+    What the functions in `reach` change does not count, since tasks do that for themselves. Nor
+    does a method of the user's that their code names.
     """
 
     def __init__(
         self,
         cached: Any,
         place: Place,
-        reached: frozenset[str],
-        names: Set[str],
+        reach: Reach,
+        sent: Set[Place],
         registry: DefinitionRegistry,
     ) -> None:
-        self._cached, self._reached, self._names = cached, reached, names
+        self._cached, self._code, self._names = cached, reach.all_code, reach.names
+        self._reached = frozenset(each.co_name for each in self._code)
         self._keys, self.is_by_caller = self._changed_keys()
         self.results = self._results()
         self.entries = self._entries()
         # A method may turn out not to count. Of too large a cache that is not known.
         self.is_by_caller &= bool(self.entries) or (not self.results and _may_change(cached))
-        self._checksums = checksums_of(cached)
-        pickler = try_pickle(registry, [place or cached]) if self._keys or self._checksums else None
+        self._checksums = checksums_of(cached, self._settable)
+        made = results_of(cached, _MAX_CALLS) if place and sent else []
+        written = places_written(cached, [r for _, r in made], sent, self._code) if made else ()
+        given = self.entries
+        if written:  # Workers need the arguments, whether or not a result has changed.
+            with_entries = {each.call: each for each in given}
+            bare = (Entries.take(call, None, frozenset()) for call, _ in made)
+            given = [with_entries.get(each.call, each) for each in bare]
+        is_needed = self._keys or self._checksums or written
+        pickler = try_pickle(registry, [place or cached]) if is_needed else None
         self.record: CachedResult | None = None
         with _lock:
             token = _tokens.pop(cached, "")
             if pickler and isinstance(function := pickler.digest, bytes):
-                if not self.entries:
+                if not given:
                     token = ""
-                elif not _are_alike(CACHED_RESULTS.get(token, []), self.entries):
-                    CACHED_RESULTS[token := os.urandom(8).hex()] = self.entries
+                elif not _are_alike(CACHED_RESULTS.get(token, []), given):
+                    CACHED_RESULTS[token := os.urandom(8).hex()] = given
                 _tokens[cached] = token
-                self.record = CachedResult(function, token, self.is_by_caller, self._checksums)
+                self.record = CachedResult(
+                    function, token, self.is_by_caller, self._checksums, written
+                )
             for unused in CACHED_RESULTS.keys() - _tokens.values():
                 del CACHED_RESULTS[unused]
 
@@ -117,7 +136,8 @@ class CallerResults:
 
     def is_stale(self) -> bool:
         """Whether a result has changed, or the source changes more, as after a notebook's cell."""
-        if self._changed_keys()[0] != self._keys or checksums_of(self._cached) != self._checksums:
+        checksums = checksums_of(self._cached, self._settable)
+        if self._changed_keys()[0] != self._keys or checksums != self._checksums:
             return True
         return not _are_alike(self._entries(), self.entries)
 
@@ -140,6 +160,9 @@ class CallerResults:
                     line = f"{key!r}: {[*fingerprint(value, '').values()]}"
                 lines.append(line)
         return found
+
+    def _settable(self, kind: type) -> Set[str]:
+        return _set_by_others(kind, self._code) if is_user_module(kind.__module__) else frozenset()
 
     def _changed_keys(self) -> tuple[frozenset[object], bool]:
         self._was_empty = not self._cached.cache_info().currsize
@@ -171,6 +194,26 @@ class CallerResults:
                 yield ANY
             elif key.name not in self._names:
                 yield from self._keys_of(kind, key.keys)
+
+
+@functools.lru_cache(64)
+def _set_by_others(kind: type, reached: tuple[CodeType, ...]) -> frozenset[str]:
+    """The attributes that tasks use, and that only methods which they never call may set.
+
+    Any other private one may be a memo, a counter or a time, which differs without harm.
+    """
+    names = {name for code in reached for name in words_in(code)}
+    methods = (each for base in kind.__mro__ for each in vars(base).values())
+    code = (each.__code__ for each in methods if type(each) is FunctionType)
+    idle = {each for each in code if each.co_name not in names and each.co_name[:2] != "__"}
+    used = [each for each in reached if each not in idle and not each.co_name.endswith("init__")]
+    read = {name for each in used for name in words_in(each)}
+    return frozenset((_attributes_assigned(idle) - _attributes_assigned(used)) & read)
+
+
+def _attributes_assigned(functions: Iterable[CodeType]) -> set[str]:
+    steps = (step for code in functions for step in steps_of(code))
+    return {step.argval for step in steps if step.opname == "STORE_ATTR"}
 
 
 def _may_change(cached: Any) -> bool:
@@ -219,7 +262,13 @@ class WorkerResults:
                 loaded.append((record, cached, is_used and cached.cache_info().currsize > 0))
         for record, cached, was_read in loaded:
             given = () if self.are_stale else values.get(record.token, ())
-            same = [self._install(record, cached, each, was_read=was_read) for each in given]
+            if record.written and not self.are_stale:
+                catch_up(cached, _calls_in(given, cached), record.written, registry)
+            same = [
+                self._install(record, cached, each, was_read=was_read)
+                for each in given
+                if each.keys
+            ]
             is_lacking = not all(same) or (record.is_by_caller and not given)
             if cached not in self._initialized:
                 self._unchecked[cached] = None if is_lacking else dict(record.checksums)
@@ -241,7 +290,7 @@ class WorkerResults:
         for cached, theirs in list(self._unchecked.items()):
             differs = theirs is None and cached.cache_info().currsize > 0
             if theirs:
-                own = checksums_of(cached)
+                own = checksums_of(cached, None)
                 differs = any(theirs.pop(call, own[call]) != own[call] for call in own)
             if differs:
                 del self._unchecked[cached]
@@ -271,6 +320,17 @@ class WorkerResults:
             is_same &= all(theirs.pickles.get(key, True) for key in {WHOLE, *theirs.keys})
         self._compared[record.function, theirs.call] = record.token, result, is_same
         return is_same
+
+
+def _calls_in(given: Iterable[Entries], cached: Any) -> Iterator[Call]:
+    """The caller's calls. A worker that is not given them still knows one without arguments."""
+    if not given and not parameters_of(inspect.unwrap(cached).__code__):
+        yield (), {}
+    for each in given:
+        with contextlib.suppress(*PICKLING_ERRORS):
+            # No task could repeat a call whose arguments equal no copy of them.
+            if (call := pickle.loads(each.call)) == pickle.loads(each.call):
+                yield call
 
 
 def _assign_all(result: Any, theirs: Entries, keys: list[Any]) -> bool:

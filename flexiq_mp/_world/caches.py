@@ -12,6 +12,7 @@ from typing import Any
 from flexiq_mp._pickling.origins import CachedFunction, attributes, is_user_module, user_modules
 from flexiq_mp._world import places, sources
 from flexiq_mp._world.parts import Place
+from flexiq_mp._world.variables import globals_assigned
 
 _MAX_MEMBERS = 1000  # of a container that is searched for functions
 
@@ -114,7 +115,9 @@ def _variables_read(cached: Any) -> set[Place] | None:
         reach.settle()
         found, reach.variables = reach.variables, {}
         if not found:
-            return {place[:2] for place in reach.bound}
+            # One that it only assigns counts too: after a reset, it has to do so again.
+            assigned = {(at, name) for at, code in reach.code for name in globals_assigned(code)}
+            return {place[:2] for place in reach.bound} | assigned
         for value in found.values():
             members = value.values() if type(value) is dict else value
             is_small = type(value) in {dict, list, tuple} and len(value) <= _MAX_MEMBERS

@@ -102,6 +102,7 @@ class World:
         self._reach: Reach | None = None
         self._digests: dict[Place, bytes | str] = {}
         self._objects: set[Place] = set()
+        self._whole: set[Place] = set()  # the variables that workers get with all their parts
         self._given: set[CodeType] = set()  # of the functions that the call's own pickles hold
         self._arguments: dict[Place, str] = {}
         self._run_token = ""
@@ -298,6 +299,9 @@ class World:
         self._digests |= writer.digests
         part.outlines.extend(writer.outlines)
         part.unsent.extend(writer.describe_unsent([code for _, code in reach.code]))
+        partial = {each.place[:2] for each in part.unsent}
+        partial |= {place[:2] for each in part.variables if each.secrets for place in each.places}
+        self._whole |= {p for each in part.variables for p in each.places if p[:2] not in partial}
         return writer.large
 
     def _add_arguments(self, part: Part) -> None:
@@ -320,7 +324,7 @@ class World:
 
         reached = frozenset(each.co_name for each in reach.all_code)
         for cached, place in new.items():
-            taken = CallerResults(cached, place, reached, reach.names, self._registry)
+            taken = CallerResults(cached, place, reach, self._whole, self._registry)
             self.cached[cached] = taken
             part.results.extend(filter(None, [taken.record]))
             if place and (count := times_cleared(cached, reached)) != 0:

@@ -50,6 +50,22 @@ def changed_keys(
     return _keys_of(paths)
 
 
+def changed_variables(function: str, text: str, variables: Iterable[str]) -> frozenset[object]:
+    """Those of the variables whose contents a function in this text changes."""
+    definitions = _Definitions([text])
+    nodes = [node for each in definitions.named(function) for node in ast.walk(each)]
+    return _keys_of(_Flow({}, {name: (name,) for name in variables}).changes(nodes, definitions))
+
+
+def changed_attributes(variable: str, texts: Iterable[str]) -> frozenset[object]:
+    """The attributes that the texts change of what has this name, and the methods that may."""
+    texts = list(texts)
+    nodes = [node for text in texts for node in ast.walk(_parse(text))]
+    renamed = (each.asname for each in nodes if type(each) is ast.alias and each.name == variable)
+    aliases: dict[str, Path] = {name: () for name in (variable, *renamed) if name}
+    return _keys_of(_Flow({}, aliases).changes(nodes, _Definitions(texts)))
+
+
 def _keys_of(paths: Iterable[Path]) -> frozenset[object]:
     return frozenset(path[0] if path else ANY for path in paths)
 

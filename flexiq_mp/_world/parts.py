@@ -64,6 +64,7 @@ class CachedResult(NamedTuple):
     token: str  # which stands for the values that the caller may have changed, if any
     is_by_caller: bool  # whether the change is in the calling code, and not only in some module
     checksums: dict[bytes, bytes]  # of each result, by that of its arguments
+    written: tuple[Place, ...] = ()  # the variables that have had the effects of its calls
 
 
 class Part(NamedTuple):

@@ -23,8 +23,9 @@ from flexiq_mp._pickling.origins import (
     user_file,
     user_modules,
 )
+from flexiq_mp._pickling.reading import PICKLING_ERRORS
 from flexiq_mp._pickling.registry import MAIN, SCRIPT_MODULES, is_live
-from flexiq_mp._world import places, sources
+from flexiq_mp._world import places, sources, wrappers
 from flexiq_mp._world.parts import Place
 from flexiq_mp._world.places import CONTEXT_VALUE, MISSING, REGISTRY
 
@@ -173,6 +174,7 @@ class Reach:
         if type(function) is not FunctionType:
             if _is_wrapper(function):
                 self._inner((*place, "__wrapped__"), attributes(function)["__wrapped__"])
+                self._options(place, function)
             if type(function) is CachedFunction:
                 self.cached[function] = place
             return
@@ -187,12 +189,25 @@ class Reach:
                 self._held((*place, "__closure__", (at,), "cell_contents"), cell.cell_contents)
             except ValueError:  # an empty cell
                 continue
-            if not is_users:  # A library's wrapper keeps its own state.
+            # A library's wrapper keeps its own state, unless that is one of the user's objects.
+            if not (is_users or _is_users_object(cell.cell_contents)):
                 self.variables.pop((*place, "__closure__", (at,), "cell_contents"), None)
         if is_users:
             for name in ("__defaults__", "__kwdefaults__", *vars(function)):
                 if (value := getattr(function, name)) is not None:
                     self._held((*place, name), value)
+        else:
+            self._options(place, function)
+
+    def _options(self, place: Place, wrapper: Any) -> None:
+        """Follow what the user's source changes in a wrapper, or all of one of the user's class."""
+        if _is_users_object(wrapper):
+            self._class(type(wrapper))
+            for name, value in list(attributes(wrapper).items()):
+                if name[:2] != "__":
+                    self._held((*place, name), value)
+        else:
+            self.variables.update(wrappers.changed_options(place, wrapper))
 
     def _held(self, place: Place, value: Any) -> None:
         """Follow what a function holds in a cell, a default or an attribute."""
@@ -299,9 +314,22 @@ def _user_name(module: object) -> str | None:
 
 
 def _is_wrapper(value: object) -> bool:
-    """Whether it is a library's object around a function, such as `lru_cache`'s or numba's."""
-    is_librarys = not _user_name(sys.modules.get(type(value).__module__))
-    return callable(value) and "__wrapped__" in attributes(value) and is_librarys
+    """Whether it is an object around a function that workers import, such as `lru_cache`'s.
+
+    One of the user's class is a variable like any other, unless it pickles as a mere name.
+    """
+    if not (callable(value) and "__wrapped__" in attributes(value)):
+        return False
+    if not _is_users_object(value):
+        return True
+    try:
+        return type(value.__reduce_ex__(5)) is str
+    except PICKLING_ERRORS:
+        return False
+
+
+def _is_users_object(value: object) -> bool:
+    return _user_name(sys.modules.get(type(value).__module__)) is not None
 
 
 def _is_defined_at(definition: Any, place: Place) -> bool:

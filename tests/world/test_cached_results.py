@@ -583,3 +583,112 @@ def test_a_change_through_a_property_or_a_hook(project, change):
         def task(_): return options().rate, options().tags, options()._items
         """,
     )
+
+
+EFFECTS = """
+        import functools, sqlite3
+        from support import note
+        PLUGINS, CONFIG, RATE, CONNECTION, IS_OPEN, LOG = [], {}, None, None, False, []
+        def register(name): PLUGINS.append(name)
+        @functools.cache
+        def load(name): register(name)
+        @functools.cache
+        def set_up():
+            global RATE
+            RATE = 1
+        @functools.cache
+        def config():
+            CONFIG.update(size=1)
+            return CONFIG
+        @functools.cache
+        def connect():
+            global CONNECTION, IS_OPEN
+            CONNECTION, IS_OPEN = sqlite3.connect(":memory:"), True
+        @functools.cache
+        def logged(x): LOG.append(note("logged"))
+        def task(x):
+            load("a"), set_up(), connect(), x < 0 and logged(x)
+            return len(PLUGINS), RATE, config(), IS_OPEN, CONNECTION.execute("SELECT 1").fetchone()
+"""
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "lib.load('a'), lib.load('b')",
+        "lib.load('a'); lib.register(lambda: None)",
+        "lib.set_up(); lib.RATE = 5",
+        "lib.config(); lib.CONFIG['size'] = 5",
+        "lib.connect()",
+        "same(lib.task); lib.register('b'); lib.RATE = 5",
+        "fq.map(lib.task, [0], workers=1); lib.RATE = 5",
+    ],
+)
+def test_a_cached_function_changes_a_variable_only_once(project, change):
+    project(STRICT + f"        {change}\n        same(lib.task), same(lib.task)", lib=EFFECTS)
+
+
+def test_a_side_effect_that_no_task_reads_costs_no_call(project):
+    project(
+        """
+        import lib
+        from support import notes
+        lib.logged(1)
+        same(lib.task)
+        assert len(notes("logged")) == 1
+        """,
+        lib=EFFECTS,
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "names"),
+    [
+        ("lib.model().tune(3)", ["model"]),
+        ("lib.np.copyto(lib.weights()[0], 2)", ["weights"]),
+        ("lib.weights()[1][:, 1].__iadd__(1)", ["weights"]),
+        ("lib.model().forget(), lib.task(0), lib.model().warm_up()", []),
+    ],
+)
+def test_a_warning_covers_arrays_and_private_attributes(project, change, names):
+    project(
+        WARNED + f"        {change}\n        assert warned(lib.task) == {names}",
+        lib="""
+        import functools, time
+        import numpy as np
+        class Model:
+            def __init__(self): self._factor, self._calls, self._born = 1, 0, time.time()
+            def tune(self, factor): self._factor = factor
+            def forget(self): self._calls = 0
+            def warm_up(self): self._warmed = time.time()
+            def predict(self, x):
+                self._calls += 1
+                return x * self._factor, self._born > 0
+        @functools.cache
+        def model(): return Model()
+        @functools.cache
+        def weights():
+            return np.zeros(5), np.zeros((8192, 4)), np.array([object()]), np.empty((3, 0))
+        def task(x): return model().predict(x), weights()[0].sum()
+        """,
+    )
+
+
+def test_a_worker_of_a_store_does_not_repeat_a_side_effect(project):
+    project(
+        """
+        import subprocess
+        import lib
+        lib.set_up()
+        lib.RATE = 5
+        with fq.Client("runs.db") as client:
+            run = client.submit_map(lib.task, [0])
+            command = [sys.executable, "-m", "flexiq_mp", "worker", "--store", "runs.db"]
+            with subprocess.Popen(command) as worker:
+                try:
+                    assert run.result() == [lib.task(0)]
+                finally:
+                    worker.terminate()
+        """,
+        lib=EFFECTS,
+    )
