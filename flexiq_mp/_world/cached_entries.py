@@ -13,7 +13,7 @@ import math
 import pickle
 import pkgutil
 import zlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Set
 from enum import Enum
 from types import FunctionType
@@ -231,6 +231,9 @@ class DataText:
             )
         if self._is_public and members and not issubclass(kind, dict):
             members = {n: v for n, v in list(members.items()) if not _may_be_memo(kind, n)}
+        elif self._is_public and members and issubclass(kind, defaultdict) and _is_small(members):
+            # A mere look-up adds an empty entry.
+            members = {k: v for k, v in list(members.items()) if not _is_blank(v)}
         parts = value if members is None else members.items()
         if len(parts) > self._room or not depth:
             return self._outline(kind, len(parts))
@@ -250,7 +253,8 @@ class DataText:
         step = -(-array.size // _MAX_CHECKED_ELEMENTS) or 1
         while array.ndim > 1 and math.gcd(step, array.shape[-1] or 1) > 1:
             step += 1
-        return zlib.crc32(array.flat[::step].tobytes())
+        flat = array.reshape(-1) if array.flags.c_contiguous else array.flat  # A view is quicker.
+        return zlib.crc32(flat[::step].tobytes())
 
     def _outline(self, kind: type, size: object) -> str:
         self.is_whole = False
@@ -260,6 +264,10 @@ class DataText:
 def _is_array(value: Any) -> bool:
     """Whether it is a NumPy array whose bytes are its values, without pointers or padding."""
     return type(value).__name__ == "ndarray" and value.dtype.char not in "OVTgG"
+
+
+def _is_blank(value: object) -> bool:
+    return type(value).__module__ == "builtins" and not value
 
 
 def _is_long(scalar: Any) -> bool:

@@ -104,11 +104,12 @@ class CallerResults:
         # A method may turn out not to count. Of too large a cache that is not known.
         self.is_by_caller &= bool(self.entries) or (not self.results and _may_change(cached))
         self._checksums = checksums_of(cached, self._settable)
-        made = results_of(cached, _MAX_CALLS) if place and sent else []
-        written = places_written(cached, [r for _, r in made], sent, self._code) if made else ()
+        is_few = 0 < cached.cache_info().currsize <= _MAX_CALLS
+        written = places_written(cached, sent, self._code) if place and sent and is_few else ()
         given = self.entries
         if written:  # Workers need the arguments, whether or not a result has changed.
             with_entries = {each.call: each for each in given}
+            made = results_of(cached, _MAX_CALLS)
             bare = (Entries.take(call, None, frozenset()) for call, _ in made)
             given = [with_entries.get(each.call, each) for each in bare]
         is_needed = self._keys or self._checksums or written

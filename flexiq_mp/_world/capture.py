@@ -187,8 +187,9 @@ class World:
     def _fingerprint_of_modules(self) -> dict[str, str]:
         """Digests of what following the function's globals does not show.
 
-        That is modules which are imported as the task runs, and context variables. Whether the
-        caller has loaded such a module may differ between two calls, so these parts are optional.
+        That is modules which are imported as the task runs, context variables, and the attributes
+        of cached functions. Whether the caller has loaded such a module may differ between two
+        calls, so these parts are optional.
         """
         from flexiq_mp._fingerprint.digests import fingerprint
         from flexiq_mp._world import sources
@@ -203,6 +204,7 @@ class World:
             or (source.is_used and is_by_name)
             or not source.is_loaded
         }
+        caches = set(filter(None, reach.cached.values()))
         values = {
             (name, variable): value
             for name, source in late.items()
@@ -211,7 +213,8 @@ class World:
         } | {
             place: value
             for place, value in self.variables.items()
-            if place and (place[0] in late or place[-1] == places.CONTEXT_VALUE)
+            if place
+            and (place[0] in late or place[-1] == places.CONTEXT_VALUE or place[:-1] in caches)
         }
         return {
             f"{OPTIONAL}value {places.name_of(place)}": "".join(fingerprint(value, "").values())

@@ -17,7 +17,14 @@ from typing import Any
 from flexiq_mp._pickling.reading import PICKLING_ERRORS, read
 from flexiq_mp._pickling.registry import DefinitionRegistry
 from flexiq_mp._world import places
-from flexiq_mp._world.cached_entries import WHOLE, Call, assign, is_immutable, results_of
+from flexiq_mp._world.cached_entries import (
+    WHOLE,
+    Call,
+    assign,
+    contents_of,
+    is_immutable,
+    results_of,
+)
 from flexiq_mp._world.instructions import words_in
 from flexiq_mp._world.mutations import changed_variables
 from flexiq_mp._world.parts import Place
@@ -25,14 +32,16 @@ from flexiq_mp._world.variables import globals_assigned, try_pickle
 
 
 def places_written(
-    cached: Any, results: list[object], sent: Set[Place], reached: tuple[CodeType, ...]
+    cached: Any, sent: Set[Place], reached: tuple[CodeType, ...]
 ) -> tuple[Place, ...]:
     """Those places that a cached function changes, and that it returns or other code uses."""
     if (code := getattr(inspect.unwrap(cached), "__code__", None)) is None:
         return ()
     names = frozenset(name for each in sent for name in each[1:])
     written, used = _names_written(code, names, reached)
-    returned = {id(each) for each in results if not is_immutable(each)}
+    if not written:
+        return ()
+    returned = {id(each) for _, each in contents_of(cached) if not is_immutable(each)}
     found = sorted((each for each in sent if not written.isdisjoint(each[1:])), key=repr)
     return tuple(p for p in found if used.intersection(p[1:]) or id(places.get(p)) in returned)
 
@@ -64,17 +73,18 @@ def catch_up(
     """Make the calls that a cache lacks, and leave the variables at these places as they are."""
     made = [call for call, _ in results_of(cached, cached.cache_info().currsize)]
     if lacking := [call for call in calls if call not in made]:
+        returned: set[int] = set()
         with contextlib.ExitStack() as stack:
             for place in written:
-                stack.enter_context(_keeping(place, registry))
+                stack.enter_context(_keeping(place, returned, registry))
             for arguments, keywords in lacking:
                 with contextlib.suppress(*PICKLING_ERRORS):  # A task fails in the same way.
-                    cached(*arguments, **keywords)
+                    returned.add(id(cached(*arguments, **keywords)))
 
 
 @contextlib.contextmanager
-def _keeping(place: Place, registry: DefinitionRegistry) -> Iterator[None]:
-    """Undo what the block does to a variable, in place, since a result may be that very object."""
+def _keeping(place: Place, returned: Set[int], registry: DefinitionRegistry) -> Iterator[None]:
+    """Undo what the block does to a variable, in place, since a `returned` id may be its own."""
     value = places.get(place)
     before = None if value is places.MISSING else try_pickle(registry, [value])
     if before is None:
@@ -86,7 +96,7 @@ def _keeping(place: Place, registry: DefinitionRegistry) -> Iterator[None]:
         return (pickler := try_pickle(registry, [now])) is not None and pickler.digest == digest
 
     yield
-    if is_as_before(places.get(place)):
+    if id(now := places.get(place)) in returned and is_as_before(now):
         return
     with contextlib.suppress(*PICKLING_ERRORS):
         if not is_as_before(value):

@@ -497,6 +497,7 @@ def test_a_call_leaves_the_callers_cache_as_it_was(project, size):
     [
         "total = lib.fib(60); total += 1; same(lib.fib)",
         "same(lib.mode); same(lib.mode)",
+        "lib.counts()['other']; same(lambda x: lib.counts()[x])",
         "lib.double.of(1); same(lambda x: lib.triple.of(x))",
     ],
 )
@@ -504,7 +505,9 @@ def test_equal_results_give_no_warning(project, steps):
     project(
         STRICT + f"        {steps}",
         lib="""
-        import enum, functools
+        import collections, enum, functools
+        @functools.cache
+        def counts(): return collections.defaultdict(int, a=1)
         @functools.cache
         def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
         class Mode(enum.Enum): FAST = object()
@@ -691,4 +694,23 @@ def test_a_worker_of_a_store_does_not_repeat_a_side_effect(project):
                     worker.terminate()
         """,
         lib=EFFECTS,
+    )
+
+
+def test_a_generator_that_a_cached_function_has_set_gives_each_item_a_stream(project):
+    project(
+        """
+        import lib
+        lib.set_up()
+        assert lib.random.Random(0).random() not in fq.map(lib.task, range(3), workers=1)
+        """,
+        lib="""
+        import functools, random
+        GENERATOR = None
+        @functools.cache
+        def set_up():
+            global GENERATOR
+            GENERATOR = random.Random(0)
+        def task(_): return set_up() or GENERATOR.random()
+        """,
     )

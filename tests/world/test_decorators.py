@@ -99,3 +99,22 @@ def test_tasks_see_a_decorators_options(project, change):
         lib=LIB,
         env={"PYTHONPATH": "site-packages"},
     )
+
+
+def test_a_cached_functions_attribute_decides_a_rerun(project):
+    project(
+        """
+        import lib
+        def run(): return same(lib.task, run_id="r", store="runs.db")
+        assert run() == run()
+        lib.rate.factor = 2
+        assert "lib.rate.factor changed" in refusal(run)
+        """,
+        lib="""
+        import functools
+        @functools.cache
+        def rate(x): return x
+        rate.factor = 1
+        def task(x): return rate(x) * rate.factor
+        """,
+    )
