@@ -9,7 +9,7 @@ from typing import Any
 from flexiq_mp._ipc import progress_page
 from flexiq_mp._model.payloads import Block, FailedAttempt
 from flexiq_mp._worker import call_shapes
-from flexiq_mp._worker.folding import Total, note_place
+from flexiq_mp._worker.folding import Total
 from flexiq_mp._worker.item_loop import ItemLoop
 from flexiq_mp._worker.memory_guard import NeedsMemory
 
@@ -71,12 +71,14 @@ class FoldLoop(ItemLoop):
                             self._fault = FailedAttempt(results.next_index, self._failed(error))
                         return
                     try:
-                        # `combine` may change the total, and `fn` may return this value again.
-                        total = combine(total, value) if has_total else copy.deepcopy(value)
+                        if has_total:
+                            total = combine(total, value)
+                        elif not task.fold.passes_over(results.next_index, value):
+                            # `combine` may change the total, and `fn` may return this value again.
+                            total, has_total = copy.deepcopy(value), True
                     except Exception as error:
-                        note_place(error, results.next_index, total, value)
+                        task.fold.note_place(error, results.next_index, total, value)
                         raise
-                    has_total = True
                     count(None)
                     finished[0] = at
         finally:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
-from flexiq_mp._model.fold_tree import subtree_at
+from flexiq_mp._model.fold_tree import FIRST_RANGE, subtree_at
 from flexiq_mp._model.payloads import Block
 from flexiq_mp._pickling.packed import is_packed
 from flexiq_mp._pickling.results import Unpacker
@@ -38,17 +39,37 @@ class Fold(NamedTuple):
         """Return a new total for the range that starts at this index."""
         return copy.deepcopy(self.later if index else self.first)
 
+    def passes_over(self, index: int, value: Any) -> bool:
+        """Tell whether a value must not be the one that its range starts from.
+
+        The loop's `min` and `max` pass over a NaN. As a total, it would hide all later values.
+        """
+        is_extreme = self.combine is min or self.combine is max
+        return is_extreme and index >= FIRST_RANGE and _is_unordered(value)
+
     def result(self, serializer: Serializer, whole: Sequence[Block]) -> Any:
         """Return the result, from the block of all the values' total if there were any."""
         if not (total := read_total(serializer, whole[0]) if whole else self.start_of(0)):
             raise OptionError("there is nothing to reduce, and no initial= to return instead")
         return total[0]
 
+    def note_place(self, error: BaseException, index: int, total: Any, value: Any) -> None:
+        error.add_note(f"{IN_COMBINE}, on item {index:,}'s {reprlib.repr(value)}")
+        start = subtree_at(index)[0]
+        if index == start + 1 and not (self.later if start else self.first):
+            error.add_note(f"flexiq-mp: the total was item {start:,}'s {reprlib.repr(total)}")
+        elif total is None:
+            error.add_note("flexiq-mp: the total is None. Does combine return it?")
 
-def note_place(error: BaseException, index: int, total: Any, value: Any) -> None:
-    error.add_note(f"{IN_COMBINE}, on item {index:,}'s {reprlib.repr(value)}")
-    if total is None:
-        error.add_note("flexiq-mp: the total is None. Does combine return it?")
+
+def _is_unordered(value: Any) -> bool:
+    """Tell whether a value is a NaN or NaT, or is compared by one, as `(score, name)` may be."""
+    while isinstance(value, tuple | list) and value:
+        value = value[0]
+    try:
+        return bool(value != value and not value >= value)
+    except Exception:  # `combine` raises it then, as in the loop.
+        return False
 
 
 def read_total(serializer: Serializer, block: Block) -> Total:
@@ -121,13 +142,18 @@ class FoldTask:
         if self._on_values:
             self._on_values(values)
         combine, rest = self._combine, iter(values)
-        # `combine` may change the total, and the same object may come again as a value.
-        result = total[0] if total else copy.deepcopy(next(rest))
+        if not total:
+            numbered = enumerate(rest, block.start)
+            firsts = (each for at, each in numbered if not self._fold.passes_over(at, each))
+            # `combine` may change the total, and the same object may come again as a value.
+            if not (total := copy.deepcopy(tuple(islice(firsts, 1)))):
+                return ()
+        (result,) = total
         for value in rest:
             try:
                 result = combine(result, value)
             except Exception as error:
-                note_place(error, block.stop - 1 - len([*rest]), result, value)
+                self._fold.note_place(error, block.stop - 1 - len([*rest]), result, value)
                 raise
         return (result,)
 

@@ -468,3 +468,28 @@ def test_a_workflows_retry_runs_the_children_whose_values_combine_rejected(run_i
         assert run.retry(lambda _: [], node="records").result("total") == 20_005
         assert run.result("count") == 2
         assert run.retry(lambda _: [1, 2], node="values").result("most") == 2
+
+
+@pytest.mark.parametrize("combine", [min, max])
+@pytest.mark.parametrize("form", [same, lambda score: (score, "name")])
+@pytest.mark.parametrize("gap", [1, 2 * RANGE + 1])
+def test_a_nan_at_the_start_of_a_range_hides_no_values(combine, form, gap):
+    scores = [0.0] * FIRST_RANGE + [float("nan")] * gap + [-1.0, 1.0] + [0.0] * RANGE
+    expected = combine(map(form, scores))
+    assert fq.reduce(form, scores, combine) == expected
+    flow = fq.Workflow("best").step("scores", lambda: scores)
+    flow = flow.fan_out("forms", form, after="scores", max_children=None)
+    with fq.Executor() as executor:
+        run = executor.submit_workflow(flow.reduce("best", combine, after="forms"))
+        assert run.result() == expected
+
+
+def test_a_nan_as_the_very_first_value_is_the_maximum_as_in_the_loop():
+    assert str(fq.reduce(float, ["nan", *range(2 * FIRST_RANGE)], max)) == "nan"
+
+
+@pytest.mark.parametrize("bad", [0, FIRST_RANGE, FIRST_RANGE + RANGE])
+def test_a_bad_value_at_the_start_of_a_range_is_named(bad):
+    with pytest.raises(TypeError) as caught:
+        fq.reduce(lambda n: None if n == bad else n, range(3 * RANGE), operator.add)
+    assert f"flexiq-mp: the total was item {bad:,}'s None" in caught.value.__notes__
