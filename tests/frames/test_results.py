@@ -223,3 +223,17 @@ def test_many_strings_make_the_column_that_a_few_do(series, odd):
         return type(column), column.type, column.to_pylist()[-3:]
 
     assert outcome(1_000) == outcome(0)
+
+
+@pytest.mark.parametrize("by", [["qty"], ["kind", "qty"]])
+def test_the_nan_labels_of_several_results_are_one_column(by):
+    sales = pd.DataFrame({"shop": [*"aabbb"], "kind": "x", "qty": [1, np.nan, 1, np.nan, np.nan]})
+    counts = fq.apply(
+        lambda group: group.groupby(by, dropna=False).size(), sales.groupby("shop"), workers=2
+    )
+    assert counts.to_numpy().tolist() == [[1, 1], [1, 2]]
+
+
+def test_two_nan_keys_of_one_result_keep_their_values():
+    frame = returning([{float("nan"): 1, float("nan"): 2}, {float("nan"): 3}])
+    assert frame.fillna(0).to_numpy().tolist() == [[1, 2], [3, 0]]

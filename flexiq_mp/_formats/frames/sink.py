@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from numbers import Real
+from operator import is_
 from typing import Any
 
 from flexiq_mp._formats.column_types import field_of, keys_of
@@ -11,6 +13,7 @@ from flexiq_mp._formats.frames.library import Library, UnfitResultsError
 from flexiq_mp._pickling.packed import is_packed
 
 Pieces = list[Sequence[Any]]  # consecutive results, each piece packed or not
+_NAN = float("nan")
 
 
 class FrameSink:
@@ -101,5 +104,25 @@ def _tables(library: Library, pieces: Pieces) -> list[dict[Any, Sequence[Any]]] 
         has_dicts |= bool(kinds - {type(None)})
         if type(None) in kinds:
             values = [{} if each is None else each for each in values]
-        tables.append({name: field_of(values, name) for name in keys_of(values)})
+        names = keys_of(values)
+        if any(_with_shared_nan(name) is not name for name in names):
+            names = keys_of(values := list(map(_with_shared_nan_keys, values)))
+        tables.append({name: field_of(values, name) for name in names})
     return tables if has_dicts else None
+
+
+def _with_shared_nan_keys(result: Mapping[Any, Any]) -> dict[Any, Any]:
+    """NaNs are unequal, so each result's would get a column, as from `value_counts`."""
+    shared: dict[Any, Any] = {}
+    for key, value in result.items():
+        name = _with_shared_nan(key)
+        shared[key if name in shared else name] = value
+    return shared
+
+
+def _with_shared_nan(key: Any) -> Any:
+    """Return a key with `_NAN` for each of its NaNs, or the very same key if it has none."""
+    if type(key) is tuple:
+        parts = tuple(map(_with_shared_nan, key))
+        return key if all(map(is_, parts, key)) else parts
+    return _NAN if isinstance(key, Real) and key != key else key
