@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import heapq
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NoReturn
 
 from flexiq_mp._coordinator.session import RunSession
@@ -40,11 +42,14 @@ def write_results(
     counted.
     """
     reject = sink.reject if skips or not stop_at else stop_at
+    buffer = driver.buffer
+    buffer.spans_failures = skips or not stop_at  # A failed row's placeholder writes nothing.
     for piece in driver.results():
         if isinstance(piece, Results):
-            start = piece.start
-            for position, error in sink.write(piece.values):
-                letter = driver.buffer.mark_failed(piece.start + position, error)
+            first = start = piece.start
+            errors = sink.write(piece.values)
+            misfits = (buffer.mark_failed(first + at, error) for at, error in errors)  # noqa: B023
+            for letter in heapq.merge(piece.dead, misfits, key=attrgetter("at")):
                 reject(letter)
                 if skips:
                     driver.delivered(start, letter.at - start)

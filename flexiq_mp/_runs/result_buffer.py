@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from flexiq_mp._coordinator.commands import Invalidate, ResultEvent
 from flexiq_mp._coordinator.session import RunSession
-from flexiq_mp._model.payloads import Block, DeadLetter, FailedAttempt
+from flexiq_mp._model.payloads import Block, DeadLetter, ErrorRecord, FailedAttempt
 from flexiq_mp._model.ranges import IndexSet, Span, count_in
 from flexiq_mp._model.records import Role, StoredSpan
+from flexiq_mp._pickling.packed import is_packed
 from flexiq_mp._pickling.results import Unpacker
 from flexiq_mp._store import blocks, kept
 from flexiq_mp._store.transaction import Transaction
@@ -21,10 +22,11 @@ _MAX_PAGE_SPANS = 1 << 18
 
 
 class Results(NamedTuple):
-    """The values of consecutive items."""
+    """The values of consecutive items. Those of the `dead` among them are only placeholders."""
 
     start: int
     values: Sequence[Any]
+    dead: Sequence[DeadLetter] = ()
 
 
 class _Unpacked(NamedTuple):
@@ -57,8 +59,11 @@ def _joined(pieces: Sequence[_Unpacked]) -> Iterator[_Unpacked]:
 class ResultBuffer:
     """The outcomes that a consumer has yet to take. Only its thread touches it.
 
-    With `failures_first`, a dead letter does not wait its turn, as the call will stop at it.
+    With `failures_first`, a dead letter does not wait its turn, as the call will stop at it. With
+    `spans_failures`, packed results come whole, as a writer pays for each piece.
     """
+
+    spans_failures = False
 
     def __init__(
         self,
@@ -83,6 +88,7 @@ class ResultBuffer:
         self._early: dict[int, Block | _Unpacked | DeadLetter] = {}
         self._next = 0
         self._page_items = 1
+        self._last_error: tuple[BaseException, ErrorRecord] | None = None  # which items may share
         self.stored_result_bytes = 1.0  # of one, in the last page
 
     def add(self, event: ResultEvent) -> None:
@@ -113,6 +119,8 @@ class ResultBuffer:
         start, stop = piece.start, piece.stop
         values, broken = self._unpack(piece) if isinstance(piece, Block) else piece[2:]
         if not broken:
+            if self.spans_failures and isinstance(piece, Block) and is_packed(values):
+                return self._with_rest_of_payload(piece, values)
             return Results(start, values)
         at = min(broken)
         error = broken.pop(at)
@@ -123,7 +131,7 @@ class ResultBuffer:
 
     def forget(self) -> None:
         """Hold no reference to a delivered result."""
-        self._unpack = Unpacker(self._session.serializer)
+        self._unpack, self._last_error = Unpacker(self._session.serializer), None
 
     def clear(self) -> None:
         """Hold no reference to any result."""
@@ -133,10 +141,26 @@ class ResultBuffer:
 
     def mark_failed(self, at: int, error: BaseException) -> DeadLetter:
         """Record that the caller cannot use a result after all."""
-        record = self._session.serializer.pack_error(error)
+        if self._last_error is None or self._last_error[0] is not error:
+            self._last_error = error, self._session.serializer.pack_error(error)
+        record = self._last_error[1]
         self._session.send(Invalidate(FailedAttempt(at, record)))
         self.failed += 1
         return DeadLetter(at, record, 1)
+
+    def _with_rest_of_payload(self, first: Block, values: Sequence[Any]) -> Results:
+        """Also take the blocks that only the failures of its batch part from this one."""
+        count, stop = 0, first.stop
+        for number, piece in enumerate(self._ready, 1):
+            if isinstance(piece, Block) and piece.payload is first.payload:
+                count, stop = number, piece.stop
+            elif not isinstance(piece, DeadLetter):
+                break
+        if not count:
+            return Results(first.start, values)
+        taken = [self._ready.popleft() for _ in range(count)]
+        dead = [piece for piece in taken if isinstance(piece, DeadLetter)]
+        return Results(first.start, self._unpack(first._replace(stop=stop))[0], dead)
 
     def _read_page(self, start: int) -> None:
         """Admit the next stored results. Each payload is unpickled once, however they lie in it."""

@@ -58,7 +58,9 @@ class Node:
         if self.plan.folds:
             self.fold_node = FoldNode(self, record)
 
-    def progress(self) -> NodeProgress:
+    def progress(self, *, is_brief: bool = False) -> NodeProgress:
+        """A brief one has only the first released range, as each skipped failure adds one."""
+        is_cut = is_brief and self.failed and self.released and not self.fold_node
         return NodeProgress(
             self.state,
             self.total,
@@ -68,7 +70,7 @@ class Node:
             self.attempts,
             self.error,
             self.parts,
-            list(self.released),
+            [self.released.first] if is_cut else list(self.released),
             self.running,
         )
 

@@ -55,7 +55,12 @@ class Tracker:
 
     def take_changes(self) -> list[Change]:
         changes, self._changes = self._changes, []
-        changes += [records.NodeChanged(node.key, node.progress()) for node in self._touched]
+        # Nothing resumes from a temporary store before the run is over.
+        is_brief = self._is_temporary and not self.is_over
+        changes += [
+            records.NodeChanged(node.key, node.progress(is_brief=is_brief))
+            for node in self._touched
+        ]
         self._touched.clear()
         return changes
 
@@ -217,6 +222,8 @@ class Tracker:
         for node in self.nodes.values():
             if state in ends and not node.state.is_final:
                 node.state = ends[state]
+                self._touched[node] = None
+            elif node.released:
                 self._touched[node] = None
         self._set_state(state, error)
 

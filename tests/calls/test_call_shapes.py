@@ -201,6 +201,14 @@ def test_skipped_items_are_left_out_counted_and_kept(call, workers, capfd):
     assert fq.last_run().retry(lambda n: -1).result().count(-1) == 2
 
 
+@pytest.mark.parametrize("taken", [500, None])
+def test_the_retry_of_a_skipping_imap_gives_just_what_was_not_delivered(taken):
+    results = fq.imap(lambda n: n + 0 // (n % 10), range(2_000), on_error="skip")
+    delivered = list(itertools.islice(results, taken))
+    results.close()
+    assert sorted(delivered + fq.last_run().retry(abs).result()) == list(range(2_000))
+
+
 def test_an_imap_that_is_closed_early_reports_what_it_skipped(capfd):
     results = fq.imap(lambda n: 1 // n, itertools.count(), on_error="skip")
     assert next(results) == 1

@@ -95,6 +95,37 @@ def test_reading_does_not_wait_for_busy_workers(monkeypatch):
         assert run.result() == table(2_000)
 
 
+@pytest.mark.parametrize("on_error", ["skip", "collect"])
+@pytest.mark.parametrize("target", ["out.csv", "out.jsonl", "out.parquet"])
+def test_frequent_failures_leave_no_row_and_are_rejected_in_order(target, on_error):
+    def fussy(row):
+        if (number := int(row["id"])) % 7 in (3, 4):
+            raise ValueError(number)
+        return {**row, "id": number} if number % 11 else None
+
+    good = [n for n in range(3_000) if n % 7 not in (3, 4)]
+    report = fq.map_rows(fussy, write("in.csv", table(3_000)), target, on_error=on_error)
+    assert [int(row["id"]) for row in fq.rows(target)] == [n for n in good if n % 11]
+    assert report.rows_written == len([n for n in good if n % 11])
+    failed = sorted(set(range(3_000)).difference(good))
+    assert report.rows_rejected == len(failed)
+    if on_error == "collect":
+        assert [int(row["id"]) for row in fq.rows(report.rejects)] == failed
+    else:
+        assert [each.index for each in fq.last_run().failures()] == failed
+
+
+def test_misfits_and_exceptions_are_rejected_in_the_order_of_their_rows():
+    def convert(row):
+        number = int(row["id"])
+        return {"share": "n/a" if number % 5 == 4 else 1 / (number % 3 - 1)}
+
+    report = fq.map_rows(convert, write("in.csv", table(900)), "out.parquet", on_error="collect")
+    failed = [n for n in range(900) if n % 5 == 4 or n % 3 == 1]
+    assert [int(row["id"]) for row in fq.rows(report.rejects)] == failed
+    assert len(list(fq.rows("out.parquet"))) == report.rows_written == 900 - len(failed)
+
+
 def test_a_pattern_gives_its_files_in_order_and_rejects_name_them():
     os.mkdir("in[1]")
     os.chdir("in[1]")

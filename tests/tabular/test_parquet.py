@@ -18,7 +18,7 @@ from support import KILLED, note, notes, run_script, start_python, wait_for_file
 import flexiq_mp as fq
 from flexiq_mp._formats.files.output import Target
 from flexiq_mp._formats.parquet import nanoseconds, reading, writing
-from flexiq_mp._formats.parquet.outputs import Outputs
+from flexiq_mp._formats.parquet.outputs import Outputs, output_of
 from flexiq_mp.errors import MissingExtraError, OptionError, RowsError
 
 NS = 1_700_000_000_123_456_789
@@ -338,6 +338,21 @@ def test_a_result_is_taken_as_it_is_when_it_is_returned():
     assert load().to_pylist()[1] == {"last": [1], "all": [0, 1], "color": "red", "n": 1}
 
 
+def written(rows, step, is_packed=False):
+    """Return the errors and the bytes of a writer that gets so many outputs at a time."""
+    source, target, errors = reading.ParquetReader("in.parquet", None), Target("o.parquet"), []
+    writer = writing.ParquetWriter(target, [source.types], pa.schema([]), None)
+    for start in range(0, len(rows), step):
+        part = rows[start : start + step]
+        if is_packed:  # with neighbours that a rerun has dropped
+            part = Outputs.of([{"b": 0.5, "e": 1}, *part], writer.declared)[1:]
+        errors += [(start + at, str(error)) for at, error in writer.write(part)]
+    writer.finish()
+    target.commit()
+    writer.close()
+    return errors, Path("o.parquet").read_bytes()
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_bytes_and_misfits_do_not_depend_on_batches(seed, small_parts, monkeypatch):
     monkeypatch.setattr(writing, "MAX_GROUP_SIZE", 900)
@@ -364,20 +379,24 @@ def test_bytes_and_misfits_do_not_depend_on_batches(seed, small_parts, monkeypat
     ]
     save({"a": pa.array([1], pa.int8())})
 
-    def written(step, is_packed):
-        source, target, errors = reading.ParquetReader("in.parquet", None), Target("o.parquet"), []
-        writer = writing.ParquetWriter(target, [source.types], pa.schema([]), None)
-        for start in range(0, len(rows), step):
-            part = rows[start : start + step]
-            if is_packed:  # with neighbours that a rerun has dropped
-                part = Outputs.of([{"b": 0.5, "e": 1}, *part], writer.declared)[1:]
-            errors += [(start + at, str(error)) for at, error in writer.write(part)]
-        writer.finish()
-        target.commit()
-        writer.close()
-        return errors, Path("o.parquet").read_bytes()
+    assert written(rows, 1) == written(rows, 150) == written(rows, chance.randrange(2, 60), True)
 
-    assert written(1, False) == written(150, False) == written(chance.randrange(2, 60), True)
+
+@pytest.mark.parametrize("seed", range(8))
+def test_frequent_misfits_fail_as_they_would_one_by_one(seed):
+    chance = random.Random(seed)
+    strays = [None, "n/a", "?", 300, 2**60, 0.5, True, [1], {"p": 1}, Decimal("1.5")]
+    usual = {"a": 1, "b": chance.choice(strays), "c": 0.5}
+    odd = [{name: each} for name in "abc" for each in chance.sample(strays, 2)]
+
+    def row():
+        return usual | chance.choice(odd) if chance.random() < 0.3 else usual
+
+    outputs = [chance.choice([row(), row(), (), output_of([row(), row()])]) for _ in range(300)]
+    save({"a": pa.array([1], pa.int8())})
+    errors, data = written(outputs, 1)
+    assert errors
+    assert (errors, data) == written(outputs, 300) == written(outputs, 70)
 
 
 def test_schema_fixes_the_types():

@@ -50,12 +50,14 @@ class Target:
         with self._as_write_errors():
             self._file = self._open()
         self._sent = 0  # so far toward the disk, which shortens the sync at the end
+        self._taken = 0  # since then
         self._compressor = None
         self._uncompressed = bytearray()
         if compression := compression_of(path):
             self._compressor = open_compressed(self._file, compression, "wb")
 
     def write(self, data: bytes | memoryview) -> None:
+        self._taken += len(data)
         with self._as_write_errors():
             if self._compressor:
                 # Some builds of zlib give other bytes when the same text comes in other pieces.
@@ -67,9 +69,9 @@ class Target:
                 self._file.write(data)
             if self._place is None:
                 self._file.flush()
-            elif (unsynced := self._file.tell() - self._sent) > WRITE_BACK_SIZE:
+            elif self._taken > WRITE_BACK_SIZE and (unsynced := self._file.tell() - self._sent):
                 _platform.start_write_back(self._file.fileno(), self._sent, unsynced)
-                self._sent += unsynced
+                self._sent, self._taken = self._sent + unsynced, 0
 
     @property
     def can_take_back(self) -> bool:

@@ -54,7 +54,7 @@ class JsonTask(Adapter):
         return items, call
 
     def pack(self, snapshots: list[Any]) -> Lines | None:
-        return Lines.of_outputs(snapshots, (1, b""))
+        return Lines.of_outputs(snapshots, (0, b""))
 
     def _line_of(self, row: Mapping[Any, Any], line: bytes = b"") -> bytes:
         """Encode a row, or check a `line` for it. msgspec writes NaN and infinity as null."""

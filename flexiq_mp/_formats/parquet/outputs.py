@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from itertools import accumulate, chain, pairwise
 from operator import itemgetter
 from typing import Any, Self
@@ -23,6 +23,7 @@ from flexiq_mp._formats.column_types import (
 from flexiq_mp._formats.parquet.fitting import Declared
 from flexiq_mp._formats.parquet.nanoseconds import map_parts, values_of
 from flexiq_mp._formats.parquet.rows import from_stream, to_stream, whole
+from flexiq_mp._model.ranges import IndexSet, Span
 from flexiq_mp._pickling.packed import Packed
 from flexiq_mp.stored import stored_name
 
@@ -86,10 +87,12 @@ class Column:
             self.array, self.found = to_array(self.values(), arrow_type(found)), found
         return self.array, self.found
 
-    def cut(self, start: int, stop: int) -> Column:
+    def within(self, spans: Sequence[Span]) -> Column:
         if self.exact is not None:
-            return Column(None, self.values()[start:stop])
-        part = self.array.slice(start, stop - start)
+            values = self.values()
+            return Column(None, [each for start, stop in spans for each in values[start:stop]])
+        parts = [self.array.slice(start, stop - start) for start, stop in spans or [(0, 0)]]
+        part = pa.concat_arrays(parts) if parts[1:] else parts[0]
         return Column(None, values_of(part)) if self.found else Column(part)
 
 
@@ -171,8 +174,21 @@ class Outputs(Packed):
             bounds = [bound - start for bound in bounds]
         keys = self.keys and self.keys[start:stop]
         names = self.columns if keys is None and start < stop else keys_of(keys or ())  # type: ignore[arg-type]
-        columns = {name: self.columns[name].cut(start, stop) for name in names}
+        columns = {name: self.columns[name].within([(start, stop)]) for name in names}
         return type(self)(columns, stop - start, bounds, keys)
+
+    def row_spans(self) -> list[Span]:
+        """Return the rows that each output has."""
+        return list(pairwise(self.bounds or range(self.rows + 1)))
+
+    def without(self, positions: Container[int]) -> Self:
+        """Return these outputs with no rows at some positions. All rows must have all the keys."""
+        assert self.keys is None
+        spans = [(0, 0) if at in positions else each for at, each in enumerate(self.row_spans())]
+        bounds = list(accumulate((stop - start for start, stop in spans), initial=0))
+        kept = list(IndexSet(spans))
+        columns = {name: each.within(kept) for name, each in self.columns.items() if kept}
+        return type(self)(columns, bounds[-1], bounds, None)
 
     def build(self) -> list[Output]:
         values = {name: column.values() for name, column in self.columns.items()}

@@ -85,6 +85,8 @@ class ParquetWriter:
         except _MisfitRowError as error:
             if len(outputs) == 1:
                 return [(0, error.args[0])]
+            if misfits := self._misfits_by_class(outputs, *error.args[1:]):
+                return sorted([*misfits.items(), *self.write(outputs.without(misfits))])
         else:
             if self._labelled_rows and any(b - a > 1 for a, b in pairwise(outputs.bounds or ())):
                 self._repeats_rows = True
@@ -154,9 +156,39 @@ class ParquetWriter:
                     raise MisfitError("it has no value, and the schema's field is not nullable")
         except MisfitError as error:
             self.misfit_columns.add(name)
-            raise _MisfitRowError(misfit_in(name, error)) from None
+            raise _MisfitRowError(misfit_in(name, error), name) from None
         self._states |= states
         return pa.Table.from_arrays(list(arrays.values()), list(arrays))
+
+    def _misfits_by_class(self, outputs: Outputs, name: str | None = None) -> dict[int, Exception]:
+        """Find the outputs whose values are of a class that this column cannot take at all.
+
+        That spares halving where many fail, as with "n/a" among numbers. Types only widen, so they
+        would fail in their turn too. If the other values change the type, none is given.
+        """
+        if name not in outputs.columns or outputs.keys is not None:
+            return {}
+        values = outputs.columns[name].values()
+        error_for = functools.cache(functools.partial(misfit_in, name))
+
+        def fit(some: list[Any]) -> _State | Exception:
+            try:
+                return self._fit(name, Column(None, some))[0]
+            except MisfitError as error:
+                return error_for(str(error))
+
+        kinds = set(map(type, values))
+        bad = {k for k in kinds if type(fit([x for x in values if type(x) is k])) is not _State}
+        after, before = fit([x for x in values if type(x) not in bad]), self._state(name)
+        if not (bad and isinstance(after, _State) and _are_alike(after, before)):
+            return {}
+        misfits = {}
+        for at, (start, stop) in enumerate(outputs.row_spans()):
+            if not bad.isdisjoint(map(type, values[start:stop])):
+                if isinstance(found := fit(values[start:stop]), _State):
+                    return {}
+                misfits[at] = found
+        return misfits
 
     def _fit(self, name: str, column: Column) -> tuple[_State, Any]:
         is_declared, found = self._state(name)
@@ -264,7 +296,12 @@ class ParquetWriter:
 
 
 class _MisfitRowError(Exception):
-    """Raised where some output does not fit. Its argument is the error for a single one."""
+    """Raised where some output does not fit, with the error for a single one and any column."""
+
+
+def _are_alike(one: _State, other: _State) -> bool:
+    """Tell whether an error would describe two states in the same words."""
+    return one.is_declared == other.is_declared and str(one.found) == str(other.found)
 
 
 def _serialized(fields: Iterable[Any]) -> bytes:

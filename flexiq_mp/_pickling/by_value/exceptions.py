@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 from contextlib import suppress
 from types import MemberDescriptorType
 from typing import Any
@@ -9,6 +10,17 @@ from typing import Any
 from flexiq_mp._pickling.by_value.hierarchy import is_native
 from flexiq_mp._pickling.reconstructors import Reduction, in_two_steps, reconstructor
 from flexiq_mp._pickling.registry import DefinitionRegistry, Namespace
+
+# By the id of each built-in exception class.
+_FIELDS = {
+    id(base): {
+        name: field
+        for name, field in vars(base).items()
+        if type(field) is MemberDescriptorType and (base, name) != (AttributeError, "obj")
+    }
+    for base in vars(builtins).values()
+    if isinstance(base, type) and BaseException in base.__mro__[1:] and is_native(base)
+}
 
 
 def _builtin_base(cls: Any) -> Any:
@@ -31,21 +43,16 @@ def parts_of(error: BaseException) -> tuple[tuple[Any, ...], Namespace]:
     _, arguments, *rest = _builtin_base(type(error)).__reduce__(error)
     attributes = dict(rest[0] or {}) if rest else {}
     attributes.pop("args", None)
-    state = object.__getstate__(error)
-    if isinstance(state, tuple):
-        attributes |= state[1]  # slots
+    if hasattr(type(error), "__slots__") and isinstance(state := object.__getstate__(error), tuple):
+        attributes |= state[1]
     return arguments, attributes | _assigned_fields(error, arguments)
 
 
 def _assigned_fields(error: BaseException, arguments: tuple[Any, ...]) -> Namespace:
     """Give the built-in fields, such as `lineno`, that the arguments alone would not set."""
-    fields = {
-        name: field
-        for base in type(error).__mro__
-        if base.__module__ == "builtins" and base is not BaseException and is_native(base)
-        for name, field in vars(base).items()
-        if type(field) is MemberDescriptorType and (base, name) != (AttributeError, "obj")
-    }
+    fields: Namespace = {}
+    for base in type(error).__mro__:
+        fields |= _FIELDS.get(id(base), ())
     if not fields or isinstance(error, BaseExceptionGroup):
         return {}
     blank = _new_exception(_builtin_base(type(error)), arguments)
