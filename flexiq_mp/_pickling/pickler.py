@@ -22,7 +22,7 @@ from flexiq_mp._pickling.by_value import (
     type_forms,
 )
 from flexiq_mp._pickling.layout import PickleBuffers, SizeLimitReached
-from flexiq_mp._pickling.origins import CachedFunction, is_user_module
+from flexiq_mp._pickling.origins import CachedFunction, attributes, is_user_module
 from flexiq_mp._pickling.random_states import family_of
 from flexiq_mp._pickling.reading import PICKLING_ERRORS
 from flexiq_mp._pickling.reconstructors import ReconstructorCall, Reduction, rebuild, refill
@@ -119,6 +119,9 @@ class Pickler(pickle.Pickler):
             reducer = operator.methodcaller("__reduce_ex__", 5)
         if reducer is None and self.registry.resources:
             return type(self)._reduce_if_resource
+        may_wrap = reducer is None and kind.__module__ not in ("builtins", "functools")
+        if may_wrap and any("__call__" in vars(base) for base in kind.__mro__):
+            return Pickler._reduce_callable
         return None if reducer is None else lambda _, obj: reducer(obj)
 
     def _is_imported(self, obj: Any) -> bool:
@@ -151,6 +154,13 @@ class Pickler(pickle.Pickler):
         self.registry.meet(cached)
         # By name, so that all the run's code shares one cache.
         return self._by_name(cached, name_of(cached)) or functions.reduce_cached(cached)
+
+    def _reduce_callable(self, obj: Any) -> Any:
+        """Reduce an object as it asks. A wrapper that gives a mere name is met as a function."""
+        reduction = obj.__reduce_ex__(5)
+        if type(reduction) is str and attributes(obj).get("__qualname__") == reduction:
+            self._is_imported(obj)
+        return reduction
 
     def _reduce_module_object(self, obj: Any) -> Any:
         """Reduce an object that may be a module's global to a reference, if it is one."""

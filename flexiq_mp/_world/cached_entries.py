@@ -12,6 +12,7 @@ import itertools
 import math
 import pickle
 import pkgutil
+import sys
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Set
@@ -247,14 +248,22 @@ class DataText:
         return f"{kind.__name__}({', '.join(texts if has_order else sorted(texts))})"
 
     @staticmethod
-    def _sample(array: Any) -> int:
+    def _sample(array: Any) -> object:
         """A checksum of evenly spread elements."""
         # A step that the rows' length is a multiple of would keep to a few columns.
         step = -(-array.size // _MAX_CHECKED_ELEMENTS) or 1
         while array.ndim > 1 and math.gcd(step, array.shape[-1] or 1) > 1:
             step += 1
         flat = array.reshape(-1) if array.flags.c_contiguous else array.flat  # A view is quicker.
-        return zlib.crc32(flat[::step].tobytes())
+        sample = flat[::step]
+        if sample.dtype.kind not in "fc":
+            return zlib.crc32(sample.tobytes())
+        # The last digits depend on how many threads BLAS has, so a weighted sum is rounded.
+        np, digits = sys.modules["numpy"], 6 if sample.dtype.char in "dD" else 2
+        with np.errstate(all="ignore"):
+            is_finite = np.isfinite(sample)
+            total = (np.sin(np.arange(1.0, sample.size + 1) ** 2) * sample)[is_finite].sum()
+        return zlib.crc32(is_finite.tobytes()), f"{total:.{digits}e}"
 
     def _outline(self, kind: type, size: object) -> str:
         self.is_whole = False

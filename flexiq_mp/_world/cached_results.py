@@ -28,7 +28,7 @@ from flexiq_mp._model.payloads import Payload
 from flexiq_mp._pickling.origins import CachedFunction, is_user_module, user_file, user_modules
 from flexiq_mp._pickling.reading import PICKLING_ERRORS, read
 from flexiq_mp._pickling.registry import DefinitionRegistry
-from flexiq_mp._world import places, sources
+from flexiq_mp._world import places, side_effects, sources
 from flexiq_mp._world.cached_entries import (
     GONE,
     WHOLE,
@@ -50,7 +50,6 @@ from flexiq_mp._world.mutations import ANY, Method, changed_keys
 from flexiq_mp._world.parts import CachedResult, Place
 from flexiq_mp._world.secrets import current_secrets, has_secret_name
 from flexiq_mp._world.settings import CACHED_RESULTS
-from flexiq_mp._world.side_effects import catch_up, places_written
 from flexiq_mp._world.variables import try_pickle
 
 if TYPE_CHECKING:
@@ -105,7 +104,8 @@ class CallerResults:
         self.is_by_caller &= bool(self.entries) or (not self.results and _may_change(cached))
         self._checksums = checksums_of(cached, self._settable)
         is_few = 0 < cached.cache_info().currsize <= _MAX_CALLS
-        written = places_written(cached, sent, self._code) if place and sent and is_few else ()
+        sent = {*sent, *side_effects.script_variables(reach.script)} if is_few else set()
+        written = side_effects.places_written(cached, sent, self._code) if sent else ()
         given = self.entries
         if written:  # Workers need the arguments, whether or not a result has changed.
             with_entries = {each.call: each for each in given}
@@ -123,8 +123,9 @@ class CallerResults:
                 elif not _are_alike(CACHED_RESULTS.get(token, []), given):
                     CACHED_RESULTS[token := os.urandom(8).hex()] = given
                 _tokens[cached] = token
+                may_be_cleared = "cache_clear" in self._names
                 self.record = CachedResult(
-                    function, token, self.is_by_caller, self._checksums, written
+                    function, token, self.is_by_caller, self._checksums, written, may_be_cleared
                 )
             for unused in CACHED_RESULTS.keys() - _tokens.values():
                 del CACHED_RESULTS[unused]
@@ -253,6 +254,7 @@ class WorkerResults:
         """Make the caller's changes."""
         self.are_stale |= not self._changed <= values.keys()
         loaded, self._unchecked = [], {}
+        side_effects.expect_nothing()
         for record in records:
             with contextlib.suppress(*PICKLING_ERRORS):  # A task fails in the same way.
                 (cached,) = read(registry, Payload(record.function))[0].values()
@@ -261,10 +263,14 @@ class WorkerResults:
                     cached = places.get(cached)
                     self._lasting.add(record.function)
                 loaded.append((record, cached, is_used and cached.cache_info().currsize > 0))
+        for record, cached, _ in loaded:
+            if record.written and not self.are_stale:
+                calls = _calls_in(values.get(record.token, ()), cached)
+                side_effects.expect(
+                    cached, calls, record.written, registry, may_be_cleared=record.may_be_cleared
+                )
         for record, cached, was_read in loaded:
             given = () if self.are_stale else values.get(record.token, ())
-            if record.written and not self.are_stale:
-                catch_up(cached, _calls_in(given, cached), record.written, registry)
             same = [
                 self._install(record, cached, each, was_read=was_read)
                 for each in given

@@ -57,10 +57,16 @@ def changed_variables(function: str, text: str, variables: Iterable[str]) -> fro
     return _keys_of(_Flow({}, {name: (name,) for name in variables}).changes(nodes, definitions))
 
 
-def changed_attributes(variable: str, texts: Iterable[str]) -> frozenset[object]:
-    """The attributes that the texts change of what has this name, and the methods that may."""
+def changed_attributes(
+    variable: str, texts: Iterable[str], *, is_in_body: bool = False
+) -> frozenset[object]:
+    """The attributes that the texts change of what has this name, and the methods that may.
+
+    With `is_in_body`, only what the functions of that name do counts.
+    """
     texts = list(texts)
-    nodes = [node for text in texts for node in ast.walk(_parse(text))]
+    trees = _Definitions(texts).named(variable) if is_in_body else map(_parse, texts)
+    nodes = [node for tree in trees for node in ast.walk(tree)]
     renamed = (each.asname for each in nodes if type(each) is ast.alias and each.name == variable)
     aliases: dict[str, Path] = {name: () for name in (variable, *renamed) if name}
     return _keys_of(_Flow({}, aliases).changes(nodes, _Definitions(texts)))

@@ -65,6 +65,7 @@ class CachedResult(NamedTuple):
     is_by_caller: bool  # whether the change is in the calling code, and not only in some module
     checksums: dict[bytes, bytes]  # of each result, by that of its arguments
     written: tuple[Place, ...] = ()  # the variables that have had the effects of its calls
+    may_be_cleared: bool = False  # by the tasks
 
 
 class Part(NamedTuple):

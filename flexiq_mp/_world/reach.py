@@ -173,7 +173,7 @@ class Reach:
             return
         if type(function) is not FunctionType:
             if _is_wrapper(function):
-                self._inner((*place, "__wrapped__"), attributes(function)["__wrapped__"])
+                self._inner((*place, "__wrapped__"), attributes(function).get("__wrapped__"))
                 self._options(place, function)
             if type(function) is CachedFunction:
                 self.cached[function] = place
@@ -185,13 +185,16 @@ class Reach:
         for at, cell in enumerate(function.__closure__ or ()):
             if function.__code__.co_freevars[at] == "__classdict__":
                 continue  # Annotations hold their class's members, which are followed by name.
+            inside = (*place, "__closure__", (at,), "cell_contents")
             try:
-                self._held((*place, "__closure__", (at,), "cell_contents"), cell.cell_contents)
+                self._held(inside, held := cell.cell_contents)
             except ValueError:  # an empty cell
                 continue
-            # A library's wrapper keeps its own state, unless that is one of the user's objects.
-            if not (is_users or _is_users_object(cell.cell_contents)):
-                self.variables.pop((*place, "__closure__", (at,), "cell_contents"), None)
+            if not is_users:  # A library's wrapper keeps its own state, such as a timer's total.
+                self.variables.pop(inside, None)
+                if _is_users_object(held):
+                    self._class(type(held))
+                    self.variables.update(wrappers.changed_in_object(inside, held))
         if is_users:
             for name in ("__defaults__", "__kwdefaults__", *vars(function)):
                 if (value := getattr(function, name)) is not None:
@@ -318,10 +321,10 @@ def _is_wrapper(value: object) -> bool:
 
     One of the user's class is a variable like any other, unless it pickles as a mere name.
     """
-    if not (callable(value) and "__wrapped__" in attributes(value)):
+    if not callable(value) or attributes(value).keys().isdisjoint(("__wrapped__", "__qualname__")):
         return False
-    if not _is_users_object(value):
-        return True
+    if isinstance(value, type) or not _is_users_object(value):
+        return "__wrapped__" in attributes(value)
     try:
         return type(value.__reduce_ex__(5)) is str
     except PICKLING_ERRORS:

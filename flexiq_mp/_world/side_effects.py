@@ -1,34 +1,46 @@
-"""Keeps what a cached function does to module variables from happening a second time.
+"""Keeps what a cached function does to variables from happening a second time.
 
 The variables that a worker is sent have had the effects of the caller's calls, and the worker's
-cache is empty. So the worker makes those calls before any task can, and then undoes their effects.
+cache is empty. So when a task repeats one of those calls, the worker undoes its effects.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import inspect
 import linecache
-from collections.abc import Iterable, Iterator, Set
-from types import CodeType
+import operator
+import sys
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Set
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
+from weakref import WeakValueDictionary
 
+from flexiq_mp._pickling.origins import attributes, is_user_module
 from flexiq_mp._pickling.reading import PICKLING_ERRORS, read
-from flexiq_mp._pickling.registry import DefinitionRegistry
+from flexiq_mp._pickling.registry import MAIN, DefinitionRegistry, is_live
+from flexiq_mp._pickling.snapshots import SCALARS
 from flexiq_mp._world import places
-from flexiq_mp._world.cached_entries import (
-    WHOLE,
-    Call,
-    assign,
-    contents_of,
-    is_immutable,
-    results_of,
-)
+from flexiq_mp._world.cached_entries import Call, contents_of, is_immutable, results_of
 from flexiq_mp._world.instructions import words_in
 from flexiq_mp._world.mutations import changed_variables
 from flexiq_mp._world.parts import Place
 from flexiq_mp._world.variables import globals_assigned, try_pickle
+
+_RUNS_LATER = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+# By the id of a cached function: what its cache calls. A script's goes when its run does.
+_hooks: WeakValueDictionary[int, _Hook] = WeakValueDictionary()
+
+
+def script_variables(script: Iterable[CodeType]) -> set[Place]:
+    """The globals that the script's functions bring along, other than modules and functions."""
+    namespace = attributes(sys.modules.get(MAIN))
+    names = namespace.keys() & {word for code in script for word in words_in(code)}
+    return {(MAIN, n) for n in names if type(namespace[n]) not in (ModuleType, FunctionType)}
 
 
 def places_written(
@@ -67,43 +79,180 @@ def _names_written(
     return written, {name for each in others for name in written & words_in(each)}
 
 
-def catch_up(
-    cached: Any, calls: Iterable[Call], written: Iterable[Place], registry: DefinitionRegistry
+def expect(
+    cached: Any,
+    calls: Iterable[Call],
+    written: Iterable[Place],
+    registry: DefinitionRegistry,
+    *,
+    may_be_cleared: bool,
 ) -> None:
-    """Make the calls that a cache lacks, and leave the variables at these places as they are."""
-    made = [call for call, _ in results_of(cached, cached.cache_info().currsize)]
-    if lacking := [call for call in calls if call not in made]:
-        returned: set[int] = set()
-        with contextlib.ExitStack() as stack:
-            for place in written:
-                stack.enter_context(_keeping(place, returned, registry))
-            for arguments, keywords in lacking:
+    """See to it that these calls leave the variables at these places as they are."""
+    made = {_key(*call) for call, _ in results_of(cached, cached.cache_info().currsize)}
+    lacking = {_key(*call): call for call in calls if _key(*call) not in made}
+    keeping = functools.partial(_keeping_all, written, registry)
+    # After `cache_clear`, a call is meant to have its effect again, which a hook cannot tell.
+    if lacking and not may_be_cleared and (hook := _hook_of(cached)):
+        hook.expected, hook.keeping = lacking, keeping
+    elif lacking:
+        with keeping():
+            for arguments, keywords in lacking.values():
                 with contextlib.suppress(*PICKLING_ERRORS):  # A task fails in the same way.
-                    returned.add(id(cached(*arguments, **keywords)))
+                    cached(*arguments, **keywords)
+
+
+def expect_nothing() -> None:
+    """Forget the calls of the last run's caller."""
+    for hook in list(_hooks.values()):
+        hook.expected, hook.keeping = {}, contextlib.nullcontext
+
+
+def _key(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> object:
+    return arguments, tuple(keywords.items())
+
+
+class _Hook:
+    """What a cache calls for a result that it lacks."""
+
+    def __init__(self, cached: Any) -> None:
+        self._cached = cached
+        self.expected: dict[object, Call] = {}  # the caller's calls, oldest first
+        self.keeping: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+
+    def __call__(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        function = self._cached.__wrapped__
+        if self.expected.pop(_key(arguments, keywords), None):
+            with self.keeping():
+                return function(*arguments, **keywords)
+        _, _, limit, size = self._cached.cache_info()
+        if limit and size + len(self.expected) >= limit:  # The caller's cache would drop one.
+            self.expected.pop(next(iter(self.expected), None), None)
+        return function(*arguments, **keywords)
+
+
+def _hook_of(cached: Any) -> _Hook | None:
+    """Put a hook between a cache and its function, if that is safe.
+
+    Anything may hold the cache, and it cannot be given another function. So that function gets
+    other code, and `__wrapped__`, which is all that others look at, becomes a copy of it.
+    """
+    if hook := _hooks.get(id(cached)):
+        return hook
+    own = cached.__wrapped__
+    if (
+        type(own) is not FunctionType
+        or is_live(own)
+        or id(own) not in map(id, gc.get_referents(cached))
+    ):
+        return None
+    # The hook's frames would make a recursive function reach the limit sooner.
+    is_recursive = own.__name__ in getattr(inspect.unwrap(own), "__code__", own.__code__).co_names
+    if is_recursive or own.__code__.co_flags & _RUNS_LATER:
+        return None
+    copy = FunctionType(own.__code__, own.__globals__, None, own.__defaults__, own.__closure__)
+    for name in (*functools.WRAPPER_ASSIGNMENTS, "__kwdefaults__", "__dict__"):
+        setattr(copy, name, getattr(own, name))
+    cached.__wrapped__ = copy
+    hook = _hooks[id(cached)] = _Hook(cached)
+    own.__code__, own.__kwdefaults__ = _relay(len(own.__closure__ or ())), {"_flexiq_hook": hook}
+    return hook
+
+
+@functools.cache
+def _relay(cell_count: int) -> CodeType:
+    """The code of a function that calls its hook. It must have as many cells as the one it had."""
+    cells = "".join(f"cell{at}, " for at in range(cell_count))
+    text = (
+        f"lambda {cells}: lambda *args, _flexiq_hook, **kwargs:"
+        f" (_flexiq_hook(args, kwargs), {cells})[0]"
+    )
+    relay: FunctionType = eval(compile(text, __file__, "eval"))(*range(cell_count))
+    return relay.__code__
 
 
 @contextlib.contextmanager
-def _keeping(place: Place, returned: Set[int], registry: DefinitionRegistry) -> Iterator[None]:
-    """Undo what the block does to a variable, in place, since a `returned` id may be its own."""
-    value = places.get(place)
+def _keeping_all(written: Iterable[Place], registry: DefinitionRegistry) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for place in written:
+            stack.enter_context(_keeping(place, registry))
+        yield
+
+
+@contextlib.contextmanager
+def _keeping(place: Place, registry: DefinitionRegistry) -> Iterator[None]:
+    """Undo what the block does to a variable, if possible in place, since others may hold it."""
+    script = vars(registry.module) if place[0] == MAIN else None
+
+    def current() -> Any:
+        return places.get(place) if script is None else script.get(place[1], places.MISSING)
+
+    value = current()
     before = None if value is places.MISSING else try_pickle(registry, [value])
     if before is None:
         yield
         return
-    digest, payload = before.digest, before.sink.payload()
+    digest, payload, contents = before.digest, before.sink.payload(), _contents_in(value)
 
     def is_as_before(now: object) -> bool:
         return (pickler := try_pickle(registry, [now])) is not None and pickler.digest == digest
 
     yield
-    if id(now := places.get(place)) in returned and is_as_before(now):
+    # The new value may be the function's result too. A script's class pickles as a mere name.
+    if not _is_scripts_class(value) and is_as_before(current()):
         return
     with contextlib.suppress(*PICKLING_ERRORS):
+        for container, members in contents:
+            _refill(container, members)
         if not is_as_before(value):
-            copy = read(registry, payload)[0]["0"]
-            if type(value) in (dict, list, set):
-                assign(value, WHOLE, copy)
-            else:
-                value = copy
-        if places.get(place) is not value:
+            value = read(registry, payload)[0]["0"]
+        if script is not None:
+            script[place[1]] = value
+        elif current() is not value:
             places.put(place, value)
+
+
+def _contents_in(root: object) -> list[tuple[Any, Any]]:
+    """The containers in a value and in the user's objects there, each with a shallow copy."""
+    found: list[tuple[Any, Any]] = []
+    waiting, seen = [root], set[int]()
+    while waiting:
+        if type(value := waiting.pop()) in SCALARS or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, dict):
+            found.append((value, dict(value)))
+            waiting += value.values()
+        elif isinstance(value, list | set | deque | tuple):
+            found += [] if isinstance(value, tuple) else [(value, list(value))]
+            waiting += value
+        elif value is root and _is_scripts_class(value):
+            found.append((value, members := dict(vars(value))))
+            waiting += members.values()
+        elif is_user_module(type(value).__module__) or type(value) is SimpleNamespace:
+            waiting.append(attributes(value))
+    return found
+
+
+def _is_scripts_class(value: Any) -> bool:
+    return isinstance(value, type) and value.__module__ == MAIN
+
+
+def _refill(container: Any, members: Any) -> None:
+    """Give a container its old members. One that has them is left alone: a loop may be in it."""
+    if isinstance(container, type):
+        for name, member in members.items():
+            if vars(container).get(name) is not member:
+                type.__setattr__(container, name, member)
+    elif isinstance(container, dict):
+        if _are_same(container, members) and _are_same(container.values(), members.values()):
+            return
+        container.clear()
+        for key, member in members.items():  # A Counter's `update` would add.
+            container[key] = member
+    elif not _are_same(container, members):
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(members)
+
+
+def _are_same(one: Collection[object], other: Collection[object]) -> bool:
+    return len(one) == len(other) and all(map(operator.is_, one, other))

@@ -18,17 +18,28 @@ from flexiq_mp._pickling.snapshots import SCALARS
 from flexiq_mp._world import sources
 from flexiq_mp._world.parts import Place
 
+_NO_OPTION = re.compile(r"_|cache(_parameters)?$")  # Cached results may hold secrets.
+_SETTER = re.compile(r"set|enable|disable|configure|update")
 
-def changed_options(place: Place, wrapper: Any) -> Iterator[tuple[Place, Any]]:
+
+def changed_in_object(place: Place, obj: object) -> Iterator[tuple[Place, Any]]:
+    """Yield the options of a decorator's object that a module's variable gives access to."""
+    variables = (pair for each in user_modules() for pair in list(attributes(each).items()))
+    for name in {name for name, value in variables if value is obj}:
+        yield from changed_options(place, obj, name)
+
+
+def changed_options(place: Place, wrapper: Any, name: str = "") -> Iterator[tuple[Place, Any]]:
     """Yield the places in a wrapper that the user may have changed, with their values."""
-    members = {n: each for n, each in list(attributes(wrapper).items()) if n[:1] != "_"}
-    members.pop("cache_parameters", None)
+    members = {n: each for n, each in list(attributes(wrapper).items()) if not _NO_OPTION.match(n)}
     if not members:  # A setter would be among them.
         return
-    name = str(getattr(wrapper, "__name__", place[-1]))
+    name = name or str(getattr(wrapper, "__name__", place[-1]))
     keys = _keys_changed(name, tuple(sources.of_callers()), len(user_modules()))
     # What a setter such as `f.set_level(2)` changes is not spelled out.
-    has_setter = any(type(key) is not str for key in keys)
+    has_setter = any(
+        _SETTER.match(getattr(key, "name", "set")) for key in keys if type(key) is not str
+    )
     for key, value in members.items():
         if key in keys and attributes(value) and not isinstance(value, type | FunctionType):
             # In place, since the wrapper's code may get to it by another way.
@@ -57,4 +68,6 @@ def _keys_changed(name: str, own: tuple[str, ...], module_count: int) -> frozens
         return frozenset()
     from flexiq_mp._world.mutations import changed_attributes
 
-    return changed_attributes(name, texts)
+    # What the function notes on itself, such as a count or a time, is no option.
+    noted = changed_attributes(name, texts, is_in_body=True)
+    return changed_attributes(name, texts) - (noted and noted - changed_attributes(name, own))

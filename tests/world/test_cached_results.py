@@ -714,3 +714,132 @@ def test_a_generator_that_a_cached_function_has_set_gives_each_item_a_stream(pro
         def task(_): return set_up() or GENERATOR.random()
         """,
     )
+
+
+def test_a_worker_repeats_only_the_calls_that_its_tasks_make(project):
+    project(
+        """
+        import lib
+        from support import notes
+        for n in range(5):
+            lib.load(n)
+        same(lib.task), same(lib.task)
+        assert len(notes("load")) == 5 + 1
+        """,
+        lib="""
+        import functools
+        from support import note
+        LOADED = []
+        def timed(function):
+            @functools.wraps(function)
+            def wrapper(*args): return function(*args)
+            return wrapper
+        @functools.cache
+        @timed
+        def load(n, *, times=1): LOADED.extend([n] * times), note("load")
+        def task(_): return load(0), len(LOADED)
+        """,
+    )
+
+
+def test_a_repeated_call_follows_the_initializer(project):
+    project(
+        """
+        import lib
+        lib.load()
+        assert fq.map(lib.task, [0], workers=1, initializer=lib.start) == [("gpu", 1)]
+        """,
+        lib="""
+        import functools
+        DEVICE, LOADED = "cpu", []
+        def start():
+            global DEVICE
+            DEVICE = "gpu"
+        @functools.cache
+        def load(): return LOADED.append(1) or DEVICE
+        def task(_): return load(), len(LOADED)
+        """,
+    )
+
+
+def test_a_restored_variable_keeps_its_other_names(project):
+    project(
+        "import lib; lib.load(); same(lib.task)",
+        lib="""
+        import collections, functools
+        COUNTS, CONFIG = collections.Counter(), {"db": {"n": 0}}
+        ALIAS, DB = COUNTS, CONFIG["db"]
+        @functools.cache
+        def load():
+            COUNTS["loads"] += 1
+            CONFIG["db"]["n"] += 1
+        def task(_):
+            load()
+            return ALIAS is COUNTS, DB is CONFIG["db"], ALIAS["loads"], DB["n"]
+        """,
+    )
+
+
+@pytest.mark.parametrize(
+    ("size", "steps"),
+    [
+        (1, "use('b'), use('a')"),
+        (None, "use('b'), use('a')"),
+        (None, "use('b'), use.cache_clear(), use('a')"),
+        (None, "deep(400)"),
+    ],
+)
+def test_a_call_has_its_effect_only_if_the_callers_cache_would_lack_it(project, size, steps):
+    project(
+        "import lib; lib.use('a'), lib.deep(2); same(lib.task, [0])",
+        lib=f"""
+        import functools
+        USED = []
+        @functools.lru_cache({size})
+        def use(name): USED.append(name)
+        @functools.cache
+        def deep(n): return USED.append(n) or (n and deep(n - 1))
+        def task(_):
+            {steps}
+            return USED
+        """,
+    )
+
+
+@pytest.mark.parametrize(
+    "effect",
+    ["NAMES.append(1)", "global COUNT; COUNT += 1", "Stats.loads += 1", "lib.LOG.append(1)"],
+)
+def test_a_scripts_cached_function_changes_a_variable_only_once(project, effect):
+    project(
+        STRICT
+        + f"""
+        import functools
+        NAMES, COUNT = [], 0
+        class Stats: loads = 0
+        @functools.cache
+        def load(): {effect}
+        def task(_): return load(), NAMES, COUNT, Stats.loads, lib.LOG
+        load()
+        same(task), same(task)
+        with fq.Executor(workers=1) as executor:
+            assert executor.submit(task, 0).result() == task(0)
+        """,
+        lib="LOG = []",
+    )
+
+
+def test_the_last_digits_of_an_array_give_no_warning(project):
+    project(
+        STRICT + "        lib.ERROR.append(1); lib.basis(); lib.ERROR.clear(); same(lib.task)",
+        lib="""
+        import functools
+        import numpy as np
+        ERROR = []
+        @functools.cache
+        def basis():
+            exact = np.append(np.linspace(1, 2, 999), [np.nan, np.inf])
+            return np.nextafter(exact, np.inf) if ERROR else exact
+        def task(x): return round(basis()[x], 6)
+        """,
+    )

@@ -118,3 +118,84 @@ def test_a_cached_functions_attribute_decides_a_rerun(project):
         def task(x): return rate(x) * rate.factor
         """,
     )
+
+
+@pytest.mark.parametrize(
+    "keeping", ["functools.update_wrapper(self, function)", "self.__qualname__ = 'scale'"]
+)
+def test_a_wrapper_that_pickles_by_name_may_be_the_task(project, keeping):
+    project(
+        """
+        import lib
+        def run(): return same(lib.scale, run_id="r", store="runs.db")
+        assert run() == run()
+        lib.scale.factor = 2
+        same(lib.scale)
+        assert "changed" in refusal(run)
+        lib.BASE = 3
+        same(lib.scale)
+        """,
+        lib=f"""
+        import functools
+        class Named:
+            def __init__(self, function):
+                self.function, self.factor = function, 1
+                {keeping}
+            def __call__(self, x): return self.function(x) * self.factor
+            def __reduce__(self): return self.__qualname__
+        BASE = 1
+        @Named
+        def scale(x): return x * BASE
+        """,
+    )
+
+
+@pytest.mark.parametrize("function", ["noting", "timed", "remembered"])
+def test_a_decorators_working_state_is_not_stored_and_allows_a_rerun(project, function):
+    Path("site-packages").mkdir()
+    Path("site-packages/remembering.py").write_text(
+        """
+import functools, time
+class Remembered:
+    def __init__(self, function):
+        functools.update_wrapper(self, function)
+        self.cache, self.started = {}, time.time()
+    def __call__(self): return self.cache.setdefault((), self.__wrapped__())
+    def clear(self): self.cache.clear()
+    def __reduce__(self): return self.__qualname__
+"""
+    )
+    Path("token.txt").write_text("open sesame")
+    for _ in range(2):
+        project(
+            f"""
+            def task(_):
+                import lib
+                return len(lib.{function}())
+            task(0)
+            same(task, run_id="r", store="runs.db")
+            """,
+            lib="""
+            import contextlib, functools, pathlib, time
+            import remembering
+            def token(): return pathlib.Path("token.txt").read_text()
+            @functools.cache
+            def noting():
+                noting.token, noting.at = token(), time.time()
+                return "ok"
+            class Session(contextlib.ContextDecorator):
+                def __enter__(self): self.token, self.at = token(), time.time()
+                def __exit__(self, *_): pass
+            @Session()
+            def timed(): return "ok"
+            @remembering.Remembered
+            def remembered(): return token()
+            def log_out():
+                remembered.cache.clear()
+                remembered.clear()
+            """,
+            env={"PYTHONPATH": "site-packages"},
+        )
+    assert not any(
+        b"sesame" in each.read_bytes() for each in Path().glob("runs.db*") if each.is_file()
+    )
