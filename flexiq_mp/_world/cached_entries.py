@@ -69,16 +69,23 @@ def results_of(cached: Any, limit: int) -> list[tuple[Call, object]]:
     return [(_call_of(key, is_typed=is_typed), each) for key, each in contents_of(cached)]
 
 
-def contents_of(cached: Any) -> list[tuple[Any, object]]:
-    """A `functools` cache's keys and results. To call it would count as a use of each."""
+def contents_of(cached: Any, limit: int | None = None) -> list[tuple[Any, object]]:
+    """A `functools` cache's keys and results. To call it would count as a use of each.
+
+    With a `limit`, only that many, in any order.
+    """
     # A cache does not list its keys. Its table is the last of its dicts, but for its attributes.
     held = gc.get_referents(cached)
-    table = [each for each in held if type(each) is dict and each is not attributes(cached)][-1]
+    own = attributes(cached)
+    table = next(each for each in reversed(held) if type(each) is dict and each is not own)
     if cached.cache_parameters()["maxsize"] is None:
-        return list(table.copy().items())
+        return list(itertools.islice(table.copy().items(), limit))
     # A bounded one has links in its table, and holds the key, the result and the type of each.
-    triples = zip(held[1::3], held[2::3], held[3::3], strict=False)
+    rest = itertools.islice(held, 1, None)
+    triples = zip(rest, rest, rest, strict=False)
     links = itertools.takewhile(lambda triple: triple[2] is _LINK, triples)
+    if limit is not None:
+        return [(key, result) for key, result, _ in itertools.islice(links, limit)]
     results = {id(key): result for key, result, _ in links}
     return [(key, results[id(key)]) for key in list(table) if id(key) in results]
 

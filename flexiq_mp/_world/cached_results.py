@@ -101,7 +101,8 @@ class CallerResults:
         self.results = self._results()
         self.entries = self._entries()
         # A method may turn out not to count. Of too large a cache that is not known.
-        self.is_by_caller &= bool(self.entries) or (not self.results and _may_change(cached))
+        if self.is_by_caller and not self.entries:
+            self.is_by_caller = not self.results and _may_change(cached)
         self._checksums = checksums_of(cached, self._settable)
         is_few = 0 < cached.cache_info().currsize <= _MAX_CALLS
         sent = {*sent, *side_effects.script_variables(reach.script)} if is_few else set()
@@ -220,7 +221,7 @@ def _attributes_assigned(functions: Iterable[CodeType]) -> set[str]:
 
 def _may_change(cached: Any) -> bool:
     """Whether a cache's first results are such that they could have been changed."""
-    return not all(is_immutable(result) for _, result in contents_of(cached)[:_MAX_CALLS])
+    return not all(is_immutable(result) for _, result in contents_of(cached, _MAX_CALLS))
 
 
 def _are_alike(one: list[Entries], other: list[Entries]) -> bool:

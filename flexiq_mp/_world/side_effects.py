@@ -11,26 +11,25 @@ import functools
 import gc
 import inspect
 import linecache
-import operator
 import sys
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Set
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from collections.abc import Callable, Iterable, Iterator, Set
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 from weakref import WeakValueDictionary
 
-from flexiq_mp._pickling.origins import attributes, is_user_module
-from flexiq_mp._pickling.reading import PICKLING_ERRORS, read
+from flexiq_mp._pickling.origins import attributes
+from flexiq_mp._pickling.reading import PICKLING_ERRORS
 from flexiq_mp._pickling.registry import MAIN, DefinitionRegistry, is_live
-from flexiq_mp._pickling.snapshots import SCALARS
 from flexiq_mp._world import places
 from flexiq_mp._world.cached_entries import Call, contents_of, is_immutable, results_of
+from flexiq_mp._world.checkpoints import Checkpoint
 from flexiq_mp._world.instructions import words_in
 from flexiq_mp._world.mutations import changed_variables
 from flexiq_mp._world.parts import Place
-from flexiq_mp._world.variables import globals_assigned, try_pickle
+from flexiq_mp._world.variables import globals_assigned
 
 _RUNS_LATER = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_MAX_LISTED_CALLS = 1000  # of a worker's cache; to list more would slow each run
 
 # By the id of a cached function: what its cache calls. A script's goes when its run does.
 _hooks: WeakValueDictionary[int, _Hook] = WeakValueDictionary()
@@ -88,7 +87,7 @@ def expect(
     may_be_cleared: bool,
 ) -> None:
     """See to it that these calls leave the variables at these places as they are."""
-    made = {_key(*call) for call, _ in results_of(cached, cached.cache_info().currsize)}
+    made = {_key(*call) for call, _ in results_of(cached, _MAX_LISTED_CALLS)}
     lacking = {_key(*call): call for call in calls if _key(*call) not in made}
     keeping = functools.partial(_keeping_all, written, registry)
     # After `cache_clear`, a call is meant to have its effect again, which a hook cannot tell.
@@ -180,79 +179,18 @@ def _keeping_all(written: Iterable[Place], registry: DefinitionRegistry) -> Iter
 
 @contextlib.contextmanager
 def _keeping(place: Place, registry: DefinitionRegistry) -> Iterator[None]:
-    """Undo what the block does to a variable, if possible in place, since others may hold it."""
+    """Undo what the block does to a variable."""
     script = vars(registry.module) if place[0] == MAIN else None
 
     def current() -> Any:
         return places.get(place) if script is None else script.get(place[1], places.MISSING)
 
-    value = current()
-    before = None if value is places.MISSING else try_pickle(registry, [value])
-    if before is None:
-        yield
-        return
-    digest, payload, contents = before.digest, before.sink.payload(), _contents_in(value)
-
-    def is_as_before(now: object) -> bool:
-        return (pickler := try_pickle(registry, [now])) is not None and pickler.digest == digest
-
+    checkpoint = Checkpoint(value := current(), registry)
     yield
-    # The new value may be the function's result too. A script's class pickles as a mere name.
-    if not _is_scripts_class(value) and is_as_before(current()):
+    checkpoint.restore()
+    if value is places.MISSING or checkpoint.are_alike(value, current()):
         return
-    with contextlib.suppress(*PICKLING_ERRORS):
-        for container, members in contents:
-            _refill(container, members)
-        if not is_as_before(value):
-            value = read(registry, payload)[0]["0"]
-        if script is not None:
-            script[place[1]] = value
-        elif current() is not value:
-            places.put(place, value)
-
-
-def _contents_in(root: object) -> list[tuple[Any, Any]]:
-    """The containers in a value and in the user's objects there, each with a shallow copy."""
-    found: list[tuple[Any, Any]] = []
-    waiting, seen = [root], set[int]()
-    while waiting:
-        if type(value := waiting.pop()) in SCALARS or id(value) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, dict):
-            found.append((value, dict(value)))
-            waiting += value.values()
-        elif isinstance(value, list | set | deque | tuple):
-            found += [] if isinstance(value, tuple) else [(value, list(value))]
-            waiting += value
-        elif value is root and _is_scripts_class(value):
-            found.append((value, members := dict(vars(value))))
-            waiting += members.values()
-        elif is_user_module(type(value).__module__) or type(value) is SimpleNamespace:
-            waiting.append(attributes(value))
-    return found
-
-
-def _is_scripts_class(value: Any) -> bool:
-    return isinstance(value, type) and value.__module__ == MAIN
-
-
-def _refill(container: Any, members: Any) -> None:
-    """Give a container its old members. One that has them is left alone: a loop may be in it."""
-    if isinstance(container, type):
-        for name, member in members.items():
-            if vars(container).get(name) is not member:
-                type.__setattr__(container, name, member)
-    elif isinstance(container, dict):
-        if _are_same(container, members) and _are_same(container.values(), members.values()):
-            return
-        container.clear()
-        for key, member in members.items():  # A Counter's `update` would add.
-            container[key] = member
-    elif not _are_same(container, members):
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(members)
-
-
-def _are_same(one: Collection[object], other: Collection[object]) -> bool:
-    return len(one) == len(other) and all(map(operator.is_, one, other))
+    if script is None:
+        places.put(place, value)
+    else:
+        script[place[1]] = value

@@ -742,6 +742,54 @@ def test_a_worker_repeats_only_the_calls_that_its_tasks_make(project):
     )
 
 
+def test_a_repeated_call_pickles_only_the_entry_that_it_replaces(project):
+    project(
+        """
+        import lib
+        from support import notes
+        for n in range(8):
+            lib.load(n)
+        same(lib.task, [0])
+        assert len(notes("pickled")) <= 8 * 4
+        """,
+        lib="""
+        import functools
+        import numpy as np
+        from support import note
+        MODELS, TOTALS = {}, {"loads": np.zeros(1)}
+        class Model:
+            def __getstate__(self): note("pickled")
+        @functools.cache
+        def load(n):
+            TOTALS["loads"][0] += 1
+            MODELS[n] = Model()
+            return MODELS[n]
+        def task(_): return [load(n) is MODELS[n] for n in range(8)], TOTALS["loads"][0]
+        """,
+    )
+
+
+def test_a_large_cache_is_not_copied_for_a_call(project):
+    project(
+        """
+        import tracemalloc
+        import lib
+        same(lib.task)
+        for n in range(200_000):
+            lib.square(n)
+        tracemalloc.start()
+        same(lib.task)
+        assert tracemalloc.get_traced_memory()[1] < 10_000_000
+        """,
+        lib="""
+        import functools
+        @functools.lru_cache(1_000_000)
+        def square(n): return n * n
+        def task(x): return square(x)
+        """,
+    )
+
+
 def test_a_repeated_call_follows_the_initializer(project):
     project(
         """
@@ -841,5 +889,24 @@ def test_the_last_digits_of_an_array_give_no_warning(project):
             exact = np.append(np.linspace(1, 2, 999), [np.nan, np.inf])
             return np.nextafter(exact, np.inf) if ERROR else exact
         def task(x): return round(basis()[x], 6)
+        """,
+    )
+
+
+def test_a_worker_keeps_the_connection_that_a_scripts_cached_function_makes(project):
+    project(
+        """
+        import functools, sqlite3
+        from lib import service
+        @functools.cache
+        def connect(): service.connection = sqlite3.connect(":memory:")
+        def task(_): return connect() or service.connection.execute("SELECT 1").fetchone()
+        connect()
+        same(task)
+        """,
+        lib="""
+        class Service:
+            def __init__(self): self.connection = None
+        service = Service()
         """,
     )
