@@ -46,8 +46,10 @@ def places_written(
     cached: Any, sent: Set[Place], reached: tuple[CodeType, ...]
 ) -> tuple[Place, ...]:
     """Those places that a cached function changes, and that it returns or other code uses."""
-    if (code := getattr(inspect.unwrap(cached), "__code__", None)) is None:
-        return ()
+    layers = [cached]  # Its inner decorators may have effects too.
+    while (inner := attributes(layers[-1]).get("__wrapped__")) and inner not in layers:
+        layers.append(inner)
+    code = tuple(each.__code__ for each in layers if type(each) is FunctionType)
     names = frozenset(name for each in sent for name in each[1:])
     written, used = _names_written(code, names, reached)
     if not written:
@@ -59,14 +61,14 @@ def places_written(
 
 @functools.lru_cache(64)
 def _names_written(
-    code: CodeType, names: frozenset[Any], reached: tuple[CodeType, ...]
+    code: tuple[CodeType, ...], names: frozenset[Any], reached: tuple[CodeType, ...]
 ) -> tuple[set[str], set[str]]:
     """The names that a function or its callees change, and those of them that other code has."""
     uncalled: dict[str, list[CodeType]] = {}
     for each in reached:
         name = each.co_qualname.removesuffix(".__init__").rpartition(".")[2]
         uncalled.setdefault(name, []).append(each)
-    called, written, writers = [code], set[str](), set[CodeType]()
+    called, written, writers = list(code), set[str](), set[CodeType]()
     for each in called:
         called += [callee for word in words_in(each) for callee in uncalled.pop(word, ())]
         if named := names & words_in(each):

@@ -910,3 +910,21 @@ def test_a_worker_keeps_the_connection_that_a_scripts_cached_function_makes(proj
         service = Service()
         """,
     )
+
+
+def test_a_decorator_under_a_cache_changes_a_variable_only_once(project):
+    project(
+        "import lib; lib.load(); same(lib.task)",
+        lib="""
+        import functools
+        CALLS = []
+        def counted(function):
+            @functools.wraps(function)
+            def wrapper(): return CALLS.append(1) or function()
+            return wrapper
+        @functools.cache
+        @counted
+        def load(): return 1
+        def task(_): return load(), len(CALLS)
+        """,
+    )
