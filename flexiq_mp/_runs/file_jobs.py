@@ -48,7 +48,7 @@ def write_results(
         if isinstance(piece, Results):
             first = start = piece.start
             errors = sink.write(piece.values)
-            misfits = (buffer.mark_failed(first + at, error) for at, error in errors)  # noqa: B023
+            misfits = (buffer.mark_failed(first + at, error) for at, error in errors)
             for letter in heapq.merge(piece.dead, misfits, key=attrgetter("at")):
                 reject(letter)
                 if skips:
