@@ -30,7 +30,13 @@ from flexiq_mp._fingerprint.imports import (
     is_library_package,
     module_content,
 )
-from flexiq_mp._fingerprint.libraries import is_parallel_numba_ufunc, library_shape, rule_for
+from flexiq_mp._fingerprint.libraries import (
+    WRAPPER_RECORDS,
+    is_parallel_numba_ufunc,
+    library_shape,
+    rule_for,
+    without,
+)
 from flexiq_mp._fingerprint.plain import CONTAINERS, STRINGS
 from flexiq_mp._fingerprint.relations import relations
 from flexiq_mp._fingerprint.values import is_library_export, qualified_name, value_shape
@@ -150,6 +156,10 @@ class CodeShapes:
     def _revised_shape(self, obj: Any) -> Shape | None:
         """Describe an object that release 0.1.0 described differently. Others give None."""
         if type(obj) is FunctionType:
+            if records := WRAPPER_RECORDS.get(obj.__globals__.get("__name__", "")):
+                return self._function(obj, records)
+            if checked := (obj.__kwdefaults__ or {}).get("__beartype_func"):
+                return Shape("checked by beartype", [checked])
             plain = vars(obj).get("_torchdynamo_orig_callable")
             return plain and Shape("compiled by torch", [plain])
         if is_view(obj):
@@ -190,14 +200,15 @@ class CodeShapes:
         if name != "__main__" and (path := user_file(sys.modules.get(str(name)))):
             self.files.add(path)
 
-    def _function(self, fn: FunctionType) -> Shape:
+    def _function(self, fn: FunctionType, ignored: Collection[str] = ()) -> Shape:
         if is_library_export(fn):
             return Shape("library", [qualified_name(fn)])
         code, namespace = fn.__code__, fn.__globals__
         cells: dict[str, CellType] = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
         if namespace is vars(functools):
             cells.pop("cache_token", None)  # singledispatch's note of the ABC caches' age
-        captured = [fn.__name__, fn.__defaults__, fn.__kwdefaults__, vars(fn), cells]
+        held = [without(each, *ignored) if ignored else each for each in (vars(fn), cells)]
+        captured = [fn.__name__, fn.__defaults__, fn.__kwdefaults__, *held]
         if is_library(namespace):  # such as a decorator's wrapper around the user's function
             self._modules.add(namespace["__name__"])
             return Shape("library closure", [namespace["__name__"], code.co_qualname, *captured])

@@ -46,10 +46,10 @@ def _fields(*names: str) -> _Content:
 
 def _state_without(*ignored: str) -> _Content:
     """Make a rule that counts an object's type and pickled state, less these attributes."""
-    return lambda obj: [type(obj), _without(obj.__getstate__(), *ignored)]
+    return lambda obj: [type(obj), without(obj.__getstate__(), *ignored)]
 
 
-def _without(state: dict[str, Any], *ignored: str) -> dict[str, Any]:
+def without(state: dict[str, Any], *ignored: str) -> dict[str, Any]:
     return {name: value for name, value in state.items() if name not in ignored}
 
 
@@ -96,7 +96,7 @@ def _numba_ufunc(ufunc: Any) -> list[Any]:
 
 def _numba_gufunc(ufunc: Any) -> list[Any]:
     state = ufunc._reduce_states()
-    return [_without(state, "cache", "typesigs"), not ufunc.is_dynamic and state["typesigs"]]
+    return [without(state, "cache", "typesigs"), not ufunc.is_dynamic and state["typesigs"]]
 
 
 def _numba_callback(callback: Any) -> list[Any]:
@@ -116,7 +116,7 @@ def _tensor(tensor: Any) -> list[Any] | None:
     # With one element, a tensor is contiguous whatever its stride.
     data = flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy()
     form = [str(tensor.dtype), str(tensor.device), tensor.requires_grad, *tensor.shape]
-    return [type(tensor), *form, data, _without(vars(tensor), "_dynamo_static_input_type")]
+    return [type(tensor), *form, data, without(vars(tensor), "_dynamo_static_input_type")]
 
 
 def _storage(storage: Any) -> list[Any]:
@@ -161,13 +161,13 @@ def _kd_tree(tree: Any) -> list[Any]:
         tree.leafsize,
         tree.boxsize,
         tree.indices,
-        _without(own, "_tree"),
+        without(own, "_tree"),
     ]
 
 
 def _search(search: Any) -> list[Any]:
     """Describe a fitted scikit-learn search, without its timings."""
-    state = _without(search.__getstate__(), "refit_time_")
+    state = without(search.__getstate__(), "refit_time_")
     # As lists, because what lies under the mask of a parameter's column is arbitrary.
     state["cv_results_"] = {
         name: column.tolist() if name.startswith("param_") else column
@@ -184,11 +184,29 @@ def _neighbors_tree(tree: Any) -> list[Any]:
     return [type(tree), *state[:7], *(state[11:] if state[7:11] == counters else state[7:])]
 
 
+def _graph(graph: Any) -> list[Any]:
+    """Describe a networkx graph, without the views and conversions that it keeps once used."""
+    kind = type(graph)
+    views = [n for n in vars(graph) if type(getattr(kind, n, None)) is functools.cached_property]
+    return [kind, without(vars(graph), "__networkx_cache__", *views)]
+
+
+# By the module of a decorator's wrapper, its attributes and cells that only record past calls.
+WRAPPER_RECORDS = {
+    "tenacity": {"statistics"},
+    "tenacity.asyncio": {"statistics"},
+    "toolz.functoolz": {"cache"},
+}
+
 _RULES: dict[str, _Content] = {
     "_box.Box": _numba_instance,
     "_ctypes.CFuncPtr": _c_function,
+    "babel.Locale": lambda locale: [type(locale), str(locale)],
     "builtins.SuperLU": _fields("L", "U", "perm_r", "perm_c"),
     "ctypes.CDLL": _c_library,
+    "jinja2.Environment": _state_without("cache"),
+    "loguru.Logger": _fields(),
+    "networkx.Graph": _graph,
     "numba.CFunc": _numba_callback,
     "numba.ClassInstanceType": _fields("class_type"),
     "numba.ClassType": _fields(
@@ -215,6 +233,8 @@ _RULES: dict[str, _Content] = {
     "pyarrow.RecordBatch": _fields("schema", "num_rows", "columns"),
     "pyarrow.Table": _fields("schema", "num_rows", "columns"),
     "random.Random": _global_generator("random", "_inst"),
+    "rpds.HashTrieMap": lambda mapping: sorted(mapping.items(), key=lambda pair: repr(pair[0])),
+    "rpds.HashTrieSet": lambda members: [frozenset(members)],
     "scipy.Delaunay": _state_without(
         "_transform", "_vertex_neighbor_vertices", "_vertex_to_simplex"
     ),
@@ -228,6 +248,9 @@ _RULES: dict[str, _Content] = {
     "sklearn.BinaryTree64": _neighbors_tree,
     "sklearn.MultiLabelBinarizer": _state_without("_cached_dict"),
     "sklearn._VectorizerMixin": _state_without("_stop_words_id"),
+    "sqlalchemy.Engine": lambda engine: [type(engine), str(engine.url)],  # without its password
+    "statsmodels.ModelData": _state_without("_cache"),
+    "statsmodels.Results": _state_without("_cache"),
     "torch.Module": _torch_module,
     "torch.OptimizedModule": _fields("_orig_mod"),
     "torch.ScriptFunction": _torch_script,

@@ -103,6 +103,7 @@ class World:
         self._digests: dict[Place, bytes | str] = {}
         self._objects: set[Place] = set()
         self._whole: set[Place] = set()  # the variables that workers get with all their parts
+        self._unsent: set[Place] = set()  # those with a part that cannot be pickled
         self._given: set[CodeType] = set()  # of the functions that the call's own pickles hold
         self._arguments: dict[Place, str] = {}
         self._run_token = ""
@@ -166,7 +167,7 @@ class World:
     def fingerprint(self, libraries: Collection[str]) -> dict[str, str]:
         """Digests of what code that uses these packages depends on, beyond its own fingerprint."""
         of_modules = self._fingerprint_of_modules() | self._fingerprint_of_cached_results()
-        return self.fingerprint_of_settings(libraries) | of_modules
+        return self.fingerprint_of_settings(libraries) | of_modules | self._fingerprint_of_unsent()
 
     def fingerprint_of_settings(self, libraries: Collection[str]) -> dict[str, str]:
         """Digests of the settings that code which uses these packages depends on."""
@@ -223,6 +224,19 @@ class World:
             f"{OPTIONAL}module {name}": sources.digest_of(source.text)
             for name, source in late.items()
             if source.is_used
+        }
+
+    def _fingerprint_of_unsent(self) -> dict[str, str]:
+        """Digests of the source that makes each variable which cannot be pickled, or not whole."""
+        if not self._unsent:
+            return {}
+        from flexiq_mp._world.makers import digest_of_maker
+
+        return {
+            f"{OPTIONAL}the code that makes {module}.{name}": digest_of_maker(
+                module, name, self.sources
+            )
+            for module, name in self._unsent
         }
 
     def _fingerprint_of_cached_results(self) -> dict[str, str]:
@@ -303,6 +317,7 @@ class World:
         part.outlines.extend(writer.outlines)
         part.unsent.extend(writer.describe_unsent([code for _, code in reach.code]))
         partial = {each.place[:2] for each in part.unsent}
+        self._unsent |= partial
         partial |= {place[:2] for each in part.variables if each.secrets for place in each.places}
         self._whole |= {p for each in part.variables for p in each.places if p[:2] not in partial}
         return writer.large

@@ -160,7 +160,7 @@ class ParquetWriter:
         self._states |= states
         return pa.Table.from_arrays(list(arrays.values()), list(arrays))
 
-    def _misfits_by_class(self, outputs: Outputs, name: str | None = None) -> dict[int, Exception]:
+    def _misfits_by_class(self, outputs: Outputs, name: Any = None) -> dict[int, Exception]:
         """Find the outputs whose values are of a class that this column cannot take at all.
 
         That spares halving where many fail, as with "n/a" among numbers. Types only widen, so they

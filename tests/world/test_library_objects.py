@@ -1,0 +1,78 @@
+"""Reruns of tasks that use a library's object: only an edit to it counts as a change."""
+
+import pytest
+
+RERUN = """
+    import lib
+    if sys.argv[1] == "used":
+        lib.task(1)
+    try:
+        same(lib.task, run_id="r")
+        print("same")
+    except fq.RunMismatchError as error:
+        print(error)
+"""
+
+# By the library: a module in which K stands for a setting, and what its task returns.
+USES = {
+    "babel": ("locale = babel.Locale(['en', 'de'][K])", "locale.months['format']['wide'][x]"),
+    "beartype": ("@beartype.beartype\ndef f(x: int): return x * K", "f(x)"),
+    "jinja2": (
+        "pages = jinja2.Environment(loader=jinja2.DictLoader({'a': '{{ x }} K'}))",
+        "pages.get_template('a').render(x=x)",
+    ),
+    "jsonschema": ("schema = jsonschema.Draft7Validator({'const': K})", "schema.is_valid(x)"),
+    "loguru": (
+        "log = loguru.logger\n@log.catch(default=K)\ndef f(x): return log.trace(x)",
+        "f(x)",
+    ),
+    "lxml.etree": ("path = lxml.etree.XPath('K')", "path(lxml.etree.XML('<a/>'))"),
+    "networkx": ("graph = networkx.path_graph(3 + K)", "graph.degree[x], len(graph.edges)"),
+    "sqlalchemy": (
+        "engine = sqlalchemy.create_engine('sqlite:///K.db')",
+        "sqlalchemy.inspect(engine).get_table_names()",
+    ),
+    "statsmodels.api": (
+        "fit = statsmodels.api.OLS([1, 3, 4 + K], [1, 2, 3]).fit()",
+        "float(fit.rsquared)",
+    ),
+    "tenacity": (
+        "@tenacity.retry(stop=tenacity.stop_after_attempt(1 + K))\ndef f(x): return x",
+        "f(x)",
+    ),
+    "toolz": ("@toolz.memoize\ndef f(x): return x * K", "f(x)"),
+}
+
+
+@pytest.mark.parametrize("library", USES)
+def test_a_new_process_reruns_even_after_using_it_and_refuses_an_edit(project, library):
+    pytest.importorskip(library.partition(".")[0])
+    text = "import {}\n{}\ndef task(x): return {}".format(library, *USES[library])
+    assert project(RERUN, "new", lib=text.replace("K", "0")) == "same"
+    assert project(RERUN, "used") == "same"
+    assert "changed" in project(RERUN, "new", lib=text.replace("K", "1"))
+
+
+SETTINGS = "FIRST = '1'\nSECOND = '2'\nUNUSED = 3"
+PATHS = """
+    import os
+    from lxml import etree
+    import settings
+    from settings import FIRST as first
+    def make(): return etree.XPath(settings.SECOND + ' + 4')
+    paths = {'a': etree.XPath(first)}
+    paths.update(b=make())
+    log = open(f'{os.getpid()}.log', 'a')
+    other = 5
+    def task(x): return [path(etree.XML('<a/>')) for path in paths.values()], log.closed
+    if __name__ == '__main__': paths.pop(6)
+"""
+
+
+@pytest.mark.parametrize("digit", "123456")
+def test_the_source_that_makes_an_unpicklable_variable_stands_for_it(project, digit):
+    assert project(RERUN, "new", lib=PATHS, settings=SETTINGS) == "same"
+    edited = {"lib": PATHS.replace(digit, "9"), "settings": SETTINGS.replace(digit, "9")}
+    outcome = project(RERUN, "new", **edited)
+    assert ("the code that makes lib.paths changed" if digit in "124" else "same") in outcome
+    assert (outcome == "same") == (digit not in "124")
