@@ -205,6 +205,10 @@ def _write(file: TextIO, text: str) -> None:
 def _log(fields: dict[str, Any]) -> None:
     import logging
 
-    logger = logging.getLogger(fields["name"])
+    from flexiq_mp._worker.capture import existing_logger
+
+    name = str(fields["name"])
+    while not (logger := existing_logger(name)):
+        name = name.rpartition(".")[0]
     if logger.isEnabledFor(fields["levelno"]):
         logger.handle(logging.makeLogRecord(fields))

@@ -14,6 +14,7 @@ from typing import Any
 
 from flexiq_mp._fingerprint import tables
 from flexiq_mp._fingerprint.graph import Shape
+from flexiq_mp._pickling.origins import is_user_module
 
 _Content = Callable[[Any], list[Any] | None]
 
@@ -191,6 +192,15 @@ def _graph(graph: Any) -> list[Any]:
     return [kind, without(vars(graph), "__networkx_cache__", *views)]
 
 
+def _pipeline(nlp: Any) -> list[Any]:
+    """Describe a spaCy pipeline, without the words that it has met."""
+    data = nlp.to_bytes(exclude=["vocab"]), nlp.vocab.to_bytes(exclude=["strings"])
+    own = [each for _, each in nlp.components if is_user_module(each.__module__)]
+    kinds = [type(each) for _, each in nlp.components]
+    words = nlp.Defaults.stop_words
+    return [type(nlp), type(nlp.tokenizer), *data, nlp.disabled, own, kinds, words]
+
+
 # By the module of a decorator's wrapper, its attributes and cells that only record past calls.
 WRAPPER_RECORDS = {
     "tenacity": {"statistics"},
@@ -204,6 +214,8 @@ _RULES: dict[str, _Content] = {
     "babel.Locale": lambda locale: [type(locale), str(locale)],
     "builtins.SuperLU": _fields("L", "U", "perm_r", "perm_c"),
     "ctypes.CDLL": _c_library,
+    "gensim.Dictionary": _state_without("lifecycle_events", "id2token"),
+    "gensim.SaveLoad": _state_without("lifecycle_events", "norms", "total_train_time"),
     "jinja2.Environment": _state_without("cache"),
     "loguru.Logger": _fields(),
     "networkx.Graph": _graph,
@@ -248,6 +260,7 @@ _RULES: dict[str, _Content] = {
     "sklearn.BinaryTree64": _neighbors_tree,
     "sklearn.MultiLabelBinarizer": _state_without("_cached_dict"),
     "sklearn._VectorizerMixin": _state_without("_stop_words_id"),
+    "spacy.Language": _pipeline,
     "sqlalchemy.Engine": lambda engine: [type(engine), str(engine.url)],  # without its password
     "statsmodels.ModelData": _state_without("_cache"),
     "statsmodels.Results": _state_without("_cache"),

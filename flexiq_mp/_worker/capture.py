@@ -58,13 +58,32 @@ def _take_over_logging(module: ModuleType) -> None:
     # A handler on the root would miss the loggers that do not propagate.
     module.Logger.callHandlers = _call_handlers
     module.Logger.getEffectiveLevel = _effective_level
+    get_logger = module.Manager.getLogger
+
+    def with_level(manager: Any, name: str) -> Any:
+        is_new = existing_logger(name) is None
+        logger = get_logger(manager, name)
+        if is_new and name in _settings.levels:
+            logger.setLevel(_settings.levels[name])
+        return logger
+
+    module.Manager.getLogger = with_level
     _set_levels(DEFAULT_LOGS)
+
+
+def existing_logger(name: str) -> logging.Logger | None:
+    """Return a logger without making it: a library, such as astropy, may have a class for it."""
+    module = sys.modules["logging"]
+    found = module.root if name in ("", "root") else module.root.manager.loggerDict.get(name)
+    return None if isinstance(found, module.PlaceHolder) else found
 
 
 def _set_levels(before: LogSettings) -> None:
     if _logging and _settings.levels != before.levels:
         for name in before.levels.keys() | _settings.levels.keys():
-            _logging.getLogger(name).setLevel(_settings.levels.get(name, _logging.NOTSET))
+            if logger := existing_logger(name):
+                logger.setLevel(_settings.levels.get(name, _logging.NOTSET))
+        _logging.root.setLevel(_logging.root.level)  # This empties all loggers' caches.
 
 
 def configure(settings: LogSettings) -> None:
@@ -101,7 +120,11 @@ def _effective_level(logger: logging.Logger) -> int:
     while owner:
         if owner.level:
             return min(owner.level, _settings.levels.get(owner.name, owner.level))
-        owner = owner.parent
+        name, owner = owner.name, owner.parent
+        # The loggers between the two exist only in the caller.
+        while owner and (name := name.rpartition(".")[0]) not in ("", owner.name):
+            if name in _settings.levels:
+                return _settings.levels[name]
     return 0
 
 

@@ -132,6 +132,53 @@ def test_a_module_that_sets_up_logging_on_import():
     assert notes("model.log") == ["fit 1"]
 
 
+def library_with_a_logger_class():
+    """It sets itself up as astropy does, which fails if its logger has been made before."""
+    Path("site-packages").mkdir()
+    Path("site-packages/stars.py").write_text(
+        "import logging\n"
+        "class Log(logging.Logger):\n"
+        "    def set_up(self): self.setLevel('INFO')\n"
+        "logging.setLoggerClass(Log)\n"
+        "log = logging.getLogger('stars')\n"
+        "logging.setLoggerClass(logging.Logger)\n"
+        "log.set_up()\n"
+    )
+    return PRELUDE + "\n        sys.path.append('site-packages')"
+
+
+@pytest.mark.parametrize("logger", ["stars.log", "log"])
+def test_a_library_makes_its_own_logger_in_a_worker(logger):
+    source = f"""
+        import stars
+        from stars import log
+        fq.map(lambda item: logging.getLogger("other").info("nothing"), [0], workers=1)
+        print(*fq.map(lambda item: type({logger}).__name__, [0], workers=1))
+    """
+    assert run_script(library_with_a_logger_class() + source) == ("Log\n", "")
+
+
+def test_a_record_from_a_library_that_only_a_worker_has_imported():
+    source = """
+        fq.map(lambda item: __import__("stars").log.warning("twinkle"), [0])
+        import stars
+    """
+    assert run_script(library_with_a_logger_class() + source) == ("", "twinkle\n")
+
+
+def test_the_level_of_a_logger_holds_below_it_and_only_for_its_call():
+    source = """
+        def levels(item):
+            below = logging.getLogger("app.part.piece")
+            return below.isEnabledFor(15), item and logging.getLogger("app").level
+        logging.getLogger("app").setLevel(15)
+        print(*fq.map(levels, [0], workers=1))
+        logging.getLogger("app").setLevel(25)
+        print(*fq.map(levels, [0, 1], workers=1))
+    """
+    assert run_script(PRELUDE + source) == ("(True, 0)\n(False, 0) (False, 25)\n", "")
+
+
 def test_a_caller_without_handlers():
     source = """
         def talk(item):

@@ -17,6 +17,7 @@ RERUN = """
 USES = {
     "babel": ("locale = babel.Locale(['en', 'de'][K])", "locale.months['format']['wide'][x]"),
     "beartype": ("@beartype.beartype\ndef f(x: int): return x * K", "f(x)"),
+    "gensim": ("words = gensim.corpora.Dictionary([['aK', 'b', 'c']])", "words[x - 1]"),
     "jinja2": (
         "pages = jinja2.Environment(loader=jinja2.DictLoader({'a': '{{ x }} K'}))",
         "pages.get_template('a').render(x=x)",
@@ -28,6 +29,7 @@ USES = {
     ),
     "lxml.etree": ("path = lxml.etree.XPath('K')", "path(lxml.etree.XML('<a/>'))"),
     "networkx": ("graph = networkx.path_graph(3 + K)", "graph.degree[x], len(graph.edges)"),
+    "spacy": ("nlp = spacy.blank(['en', 'de'][K])", 'len(nlp("It isn\'t here"))'),
     "sqlalchemy": (
         "engine = sqlalchemy.create_engine('sqlite:///K.db')",
         "sqlalchemy.inspect(engine).get_table_names()",

@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 from flexiq_mp._pickling import memmaps
 from flexiq_mp._pickling.by_value import cloudpickle_compat
 from flexiq_mp._pickling.by_value.functions import reduce_cell, reduce_code
+from flexiq_mp._pickling.origins import is_user_module
 from flexiq_mp._pickling.reconstructors import ReconstructorCall, Reduction, rebuild, reconstructor
 from flexiq_mp._pickling.registry import DefinitionRegistry
 
@@ -144,7 +145,20 @@ def reducer_for(kind: type) -> Reducer | None:
         return _reduce_arrow_array
     if issubclass(kind, io.TextIOBase):
         return _reduce_stream
+    if (logging := sys.modules.get("logging")) and issubclass(kind, logging.Logger):
+        return None if module == "logging" or is_user_module(module) else _reduce_logger
     return _BY_TYPE.get(kind)
+
+
+def _reduce_logger(logger: Any) -> Reduction:
+    """Reduce a logger of a library's class, which only that library's import may make."""
+    return rebuild, ("logger", type(logger).__module__, *logger.__reduce__())
+
+
+@reconstructor("logger")
+def _get_logger(registry: object, module: str, get: Any, arguments: tuple[Any, ...]) -> Any:
+    import_module(module)
+    return get(*arguments)
 
 
 def is_small_plain_array(array: Any) -> bool:
