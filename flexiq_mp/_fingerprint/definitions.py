@@ -41,6 +41,7 @@ from flexiq_mp._fingerprint.plain import CONTAINERS, STRINGS
 from flexiq_mp._fingerprint.relations import relations
 from flexiq_mp._fingerprint.values import is_library_export, qualified_name, value_shape
 from flexiq_mp._pickling.by_value.hierarchy import mentions_subclasses
+from flexiq_mp._pickling.by_value.text_globals import globals_in_text
 from flexiq_mp._pickling.memmaps import is_outdated
 from flexiq_mp._pickling.origins import attributes, user_file, user_modules
 from flexiq_mp.stored import fingerprint_name
@@ -221,7 +222,9 @@ class CodeShapes:
     def _reached(self, code: CodeType, namespace: dict[str, Any]) -> Iterator[object]:
         """Yield the globals that the code reads and the user's modules that it imports."""
         summary = read(code)
-        for path in sorted(summary.paths):
+        in_text = [] if self._is_legacy else globals_in_text(code, namespace)
+        self.differs_from_legacy |= bool(in_text)
+        for path in sorted(summary.paths.union(zip(in_text))):
             if path[0] in namespace:
                 yield path, self._follow(namespace, path)
             elif path[0] in _READS_ANY_GLOBAL and namespace.get("__name__") != "__main__":

@@ -16,6 +16,7 @@ from flexiq_mp._pickling import lazy_imports
 from flexiq_mp._pickling.by_value import hierarchy
 from flexiq_mp._pickling.by_value.functions import travels_by_value
 from flexiq_mp._pickling.by_value.hierarchy import is_native
+from flexiq_mp._pickling.by_value.text_globals import globals_in_text
 from flexiq_mp._pickling.origins import (
     CachedFunction,
     attributes,
@@ -238,7 +239,7 @@ class Reach:
             used = self.modules.setdefault(module, [])
             if code.co_filename == namespace["__file__"]:  # Others are generated, as by dataclass.
                 used.append(code)
-        for first, *rest in sorted(reading.paths):
+        for first, *rest in sorted(reading.paths.union(zip(globals_in_text(code, namespace)))):
             if first in namespace:
                 self._path(namespace[first], rest)
                 if module:

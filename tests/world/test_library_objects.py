@@ -1,4 +1,4 @@
-"""Reruns of tasks that use a library's object: only an edit to it counts as a change."""
+"""Tasks that use libraries' objects and settings. A library that is not installed is skipped."""
 
 import pytest
 
@@ -78,3 +78,66 @@ def test_the_source_that_makes_an_unpicklable_variable_stands_for_it(project, di
     outcome = project(RERUN, "new", **edited)
     assert ("the code that makes lib.paths changed" if digit in "124" else "same") in outcome
     assert (outcome == "same") == (digit not in "124")
+
+
+# By the library: a module in which only text names `value`, and what its task returns.
+IN_TEXT = {
+    "pandas": ("value = K", "len(pandas.DataFrame({'a': [1, 2]}).query('a > @value'))"),
+    "pandas.io": (
+        "value, rule = K, 'a + @value'",
+        "pandas.DataFrame({'a': [x]}).eval(rule).tolist()",
+    ),
+    "numexpr": ("value = K", "int(numexpr.evaluate('value + x'))"),
+    "duckdb": (
+        "import pandas\nvalue = pandas.DataFrame({'a': [K]})",
+        "duckdb.sql('select a from value').fetchall()",
+    ),
+    "patsy": (
+        "import numpy as np\ndef value(a): return a + K",
+        "patsy.dmatrices('a ~ value(np.abs(a))', {'a': [x]})[1].tolist()",
+    ),
+}
+
+
+@pytest.mark.parametrize("library", IN_TEXT)
+def test_a_global_that_only_text_names_travels_and_decides_a_rerun(project, library):
+    pytest.importorskip(library)
+    text = "import {}\n{}\ndef task(x): return {}\n".format(library, *IN_TEXT[library])
+    first, second = text.replace("K", "0"), text.replace("K", "1")
+    project(f"{first}same(task)\n{second}import lib; lib.value = value; same(lib.task)", lib=first)
+    assert project(RERUN, "new") == "same"
+    assert "value changed" in project(RERUN, "new", lib=second)
+
+
+def test_a_word_that_only_looks_like_such_a_name_brings_nothing(project):
+    project(
+        """
+        import sqlite3, threading
+        orders = y = example = threading.Lock()
+        def task(x):
+            query = "select 'y ~ x, to a@example.org' as orders"
+            return sqlite3.connect(":memory:").execute(query).fetchall()
+        same(task)
+        """
+    )
+
+
+SETTINGS_AND_USES = {
+    "gmpy2": ("gmpy2.get_context().precision = 200", "str(gmpy2.sqrt(x + 1))"),
+    "jax": ("jax.config.update('jax_enable_x64', True)", "float(jax.numpy.sin(x))"),
+    "langdetect": ("langdetect.DetectorFactory.seed = 0", "langdetect.DetectorFactory.seed"),
+    "pendulum": ("pendulum.set_locale('de')", "pendulum.date(2020, x, 1).format('MMMM')"),
+    "plotly.io": ("plotly.io.templates.default = 'ggplot2'", "plotly.io.templates.default"),
+    "rdkit.Chem": (
+        "rdkit.Chem.SetDefaultPickleProperties(rdkit.Chem.PropertyPickleOptions.AllProps)",
+        "rdkit.Chem.GetDefaultPickleProperties()",
+    ),
+}
+
+
+@pytest.mark.parametrize("library", SETTINGS_AND_USES)
+def test_a_setting_of_a_library_reaches_tasks(project, library):
+    pytest.importorskip(library.partition(".")[0])
+    setting, use = SETTINGS_AND_USES[library]
+    task = f"import {library}\ndef task(x): return {use}"
+    project(f"{task}\nbefore = same(task)\n{setting}\nassert same(task) != before")

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flexiq_mp._pickling import lazy_imports
 from flexiq_mp._pickling.by_value import hierarchy
+from flexiq_mp._pickling.by_value.text_globals import globals_in_text
 from flexiq_mp._pickling.origins import is_user_module, user_file
 from flexiq_mp._pickling.reconstructors import (
     ReconstructorCall,
@@ -173,7 +174,7 @@ def globals_read(function: FunctionType) -> Namespace:
     """Give the current values of the globals that a function, or code nested in it, reads."""
     code, namespace = function.__code__, function.__globals__
     analysis = _analyse(code, code.co_filename)
-    names = analysis.globals_read
+    names = (*analysis.globals_read, *globals_in_text(code, namespace))
     if lazy_imports.ARE_POSSIBLE and not has_library_globals(function):
         lazy_imports.resolve_all(namespace, names, analysis.names)
         names = tuple(name for name in names if not lazy_imports.is_lazy(namespace.get(name)))

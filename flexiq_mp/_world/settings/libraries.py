@@ -184,6 +184,23 @@ def _matmul_precision(torch: Any) -> str:
     return "highest"
 
 
+_JAX_DEFAULTS = {
+    "jax_enable_x64": False,
+    "jax_debug_nans": False,
+    "jax_debug_infs": False,
+    "jax_default_matmul_precision": None,
+    "jax_default_prng_impl": "threefry2x32",
+    "jax_numpy_rank_promotion": "allow",
+}
+_GMPY2_OPTIONS = "precision real_prec imag_prec round real_round imag_round emax emin subnormalize"
+
+
+def _read_gmpy2(context: Any) -> Options:
+    """A context's options, without the flags that arithmetic sets."""
+    others = (name for name in dir(context) if name.startswith(("trap_", "allow_", "rational_")))
+    return {name: getattr(context, name) for name in (*_GMPY2_OPTIONS.split(), *others)}
+
+
 # Stored with the run. The keys are part of the store's format.
 TABLE = {
     "NumPy": Settings.of("numpy", _NUMPY, "numpy pandas scipy sklearn xarray"),
@@ -245,6 +262,34 @@ TABLE = {
         lambda xarray, name, value: xarray.core.options.OPTIONS.update({name: value}),
         _xarray_defaults,
         "xarray",
+    ),
+    "JAX": Settings(
+        "jax",
+        lambda jax: {name: getattr(jax.config, name) for name in _JAX_DEFAULTS},
+        lambda jax, name, value: jax.config.update(name, value),
+        lambda _: _JAX_DEFAULTS,
+        "jax jaxlib flax optax",
+    ),
+    "gmpy2": Settings(
+        "gmpy2",
+        lambda gmpy2: _read_gmpy2(gmpy2.get_context()),
+        lambda gmpy2, name, value: setattr(gmpy2.get_context(), name, value),
+        lambda gmpy2: _read_gmpy2(gmpy2.context()),
+        "gmpy2",
+    ),
+    "Plotly": Settings.of(
+        "plotly.io", {"template": attribute("templates.default", "plotly")}, "plotly"
+    ),
+    "RDKit": Settings.of(
+        "rdkit.Chem",
+        {"pickled": accessors("GetDefaultPickleProperties", "SetDefaultPickleProperties", 0)},
+        "rdkit",
+    ),
+    "Pendulum": Settings.of(
+        "pendulum", {"locale": accessors("get_locale", "set_locale", "en")}, "pendulum"
+    ),
+    "langdetect": Settings.of(
+        "langdetect", {"seed": attribute("DetectorFactory.seed", None)}, "langdetect"
     ),
     "regex": Settings.of(
         "regex", {"DEFAULT_VERSION": attribute("DEFAULT_VERSION", _REGEX_VERSION_0)}, "regex"
