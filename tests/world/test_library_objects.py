@@ -87,6 +87,9 @@ IN_TEXT = {
         "value, rule = K, 'a + @value'",
         "pandas.DataFrame({'a': [x]}).eval(rule).tolist()",
     ),
+    "builtins": ("value = K", "eval('value + x')"),
+    "os": ("value = K", "globals().get('value')"),
+    "sys": ("value = K", "getattr(sys.modules[__name__], 'value', None)"),
     "numexpr": ("value = K", "int(numexpr.evaluate('value + x'))"),
     "duckdb": (
         "import pandas\nvalue = pandas.DataFrame({'a': [K]})",
@@ -107,6 +110,16 @@ def test_a_global_that_only_text_names_travels_and_decides_a_rerun(project, libr
     project(f"{first}same(task)\n{second}import lib; lib.value = value; same(lib.task)", lib=first)
     assert project(RERUN, "new") == "same"
     assert "value changed" in project(RERUN, "new", lib=second)
+
+
+def test_a_script_dispatches_by_the_start_of_a_name(project):
+    project(
+        """
+        def op_double(x): return 2 * x
+        def op_square(x): return x * x
+        same(lambda name: globals()[f"op_{name}"](3), ["double", "square"])
+        """
+    )
 
 
 def test_a_word_that_only_looks_like_such_a_name_brings_nothing(project):

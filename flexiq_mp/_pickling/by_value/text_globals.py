@@ -1,18 +1,20 @@
-"""Finds the globals that a function names only in text, which a library then looks up for it.
+"""Finds the globals that a function names only in text, to be looked up as it runs.
 
-Examples are `frame.query("a > @limit")`, `numexpr.evaluate("w * x")`, DuckDB's `FROM frame`, and
-the formula `"y ~ np.log(a)"`.
+Examples are `globals().get("limit")`, `eval("w * x")`, `frame.query("a > @limit")`, DuckDB's
+`FROM frame`, and the formula `"y ~ np.log(a)"`.
 """
 
 from __future__ import annotations
 
 import functools
 import re
+import warnings
 from collections.abc import Iterator, Mapping, Set
 from types import CodeType, ModuleType
 from typing import Any
 
-_CALLS = frozenset({"query", "eval", "evaluate", "sql", "execute"})
+_CALLS = frozenset({"query", "eval", "evaluate", "sql", "execute", "globals", "modules"})
+_BUILT_IN_EVAL = "builtins.eval"  # among a code's names, where `eval` is no attribute
 _FRAME_PACKAGES = {"pandas", "polars", "pyarrow"}
 
 
@@ -31,6 +33,11 @@ def globals_in_text(code: CodeType, namespace: Mapping[str, Any]) -> list[str]:
 @functools.lru_cache(1024)
 def _names_and_texts(code: CodeType) -> tuple[set[str], set[str]]:
     names, texts = set(code.co_names), {each for each in code.co_consts if type(each) is str}
+    if "eval" in names:
+        import dis
+
+        loads = (each for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+        names.update(_BUILT_IN_EVAL for each in loads if each.argval == "eval")
     for inner in code.co_consts:
         if type(inner) is CodeType:
             more = _names_and_texts(inner)
@@ -44,14 +51,31 @@ def _named_in(text: str, used: Set[str], namespace: Mapping[str, Any]) -> Iterat
 
     if "query" in used or "eval" in used:
         yield from find(r"(?<!\w)@(\w+)")
-    if "evaluate" in used and "numexpr" in used:
-        yield from find(r"\w+")
+    if "globals" in used or used >= {"modules", "__name__"}:
+        yield from (name for name in find(r"^\w+$|(?<={)\w+") if name[:2] != "__")
+        if text.isidentifier() and text.strip("_") not in ("", text):  # as in `"op_" + name`
+            found = (n for n in list(namespace) if n.startswith(text) or n.endswith(text))
+            yield from (n for n in found if callable(namespace[n]))
+    if _BUILT_IN_EVAL in used or used >= {"evaluate", "numexpr"}:
+        yield from _variables_of(text) & namespace.keys()
     if "duckdb" in used or "_duckdb" in used:
         yield from (n for n in find(r"\w+") if _package_of(namespace[n]) in _FRAME_PACKAGES)
     if "~" in text and "\n" not in text.strip():  # Its bare names are mostly columns.
         for name in find(r"(?<![\w.])(\w+)(?=\(|\.\w+\()"):
             if callable(namespace[name]) or type(namespace[name]) is ModuleType:
                 yield name
+
+
+def _variables_of(expression: str) -> set[str]:
+    """The names that a text reads, if it is an expression."""
+    import ast
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(expression.strip(), mode="eval")
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return set()
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
 def _package_of(value: object) -> str:
