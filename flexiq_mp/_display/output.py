@@ -210,5 +210,9 @@ def _log(fields: dict[str, Any]) -> None:
     name = str(fields["name"])
     while not (logger := existing_logger(name)):
         name = name.rpartition(".")[0]
-    if logger.isEnabledFor(fields["levelno"]):
+    level = fields["levelno"]
+    if name != fields["name"]:  # A logger's filters and `disabled` do not apply to those below it.
+        if level >= logger.getEffectiveLevel() and level > logging.root.manager.disable:
+            logger.callHandlers(logging.makeLogRecord(fields))
+    elif logger.isEnabledFor(level):
         logger.handle(logging.makeLogRecord(fields))

@@ -208,8 +208,8 @@ class CodeShapes:
         cells: dict[str, CellType] = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
         if namespace is vars(functools):
             cells.pop("cache_token", None)  # singledispatch's note of the ABC caches' age
-        held = [without(each, *ignored) if ignored else each for each in (vars(fn), cells)]
-        captured = [fn.__name__, fn.__defaults__, fn.__kwdefaults__, *held]
+        members = without(vars(fn), *ignored) if ignored else vars(fn)
+        captured = [fn.__name__, fn.__defaults__, fn.__kwdefaults__, members, cells]
         if is_library(namespace):  # such as a decorator's wrapper around the user's function
             self._modules.add(namespace["__name__"])
             return Shape("library closure", [namespace["__name__"], code.co_qualname, *captured])

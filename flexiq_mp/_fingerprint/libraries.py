@@ -197,15 +197,17 @@ def _pipeline(nlp: Any) -> list[Any]:
     data = nlp.to_bytes(exclude=["vocab"]), nlp.vocab.to_bytes(exclude=["strings"])
     own = [each for _, each in nlp.components if is_user_module(each.__module__)]
     kinds = [type(each) for _, each in nlp.components]
-    words = nlp.Defaults.stop_words
-    return [type(nlp), type(nlp.tokenizer), *data, nlp.disabled, own, kinds, words]
+    flags = [(flag, get) for flag, get in nlp.vocab.lex_attr_getters.items() if flag < 64]
+    # As by `nlp.vocab["cat"].is_stop = True`.
+    edited = {(x.text, f) for x in nlp.vocab for f, get in flags if x.check_flag(f) != get(x.text)}
+    words = nlp.Defaults.stop_words, edited
+    return [type(nlp), type(nlp.tokenizer), *data, nlp.disabled, own, kinds, *words]
 
 
-# By the module of a decorator's wrapper, its attributes and cells that only record past calls.
+# By the module of a decorator's wrapper, its attributes that only record past calls.
 WRAPPER_RECORDS = {
     "tenacity": {"statistics"},
     "tenacity.asyncio": {"statistics"},
-    "toolz.functoolz": {"cache"},
 }
 
 _RULES: dict[str, _Content] = {

@@ -103,7 +103,7 @@ class World:
         self._digests: dict[Place, bytes | str] = {}
         self._objects: set[Place] = set()
         self._whole: set[Place] = set()  # the variables that workers get with all their parts
-        self._unsent: set[Place] = set()  # those with a part that cannot be pickled
+        self._unsent: list[parts.Unsent] = []
         self._given: set[CodeType] = set()  # of the functions that the call's own pickles hold
         self._arguments: dict[Place, str] = {}
         self._run_token = ""
@@ -230,13 +230,13 @@ class World:
         """Digests of the source that makes each variable which cannot be pickled, or not whole."""
         if not self._unsent:
             return {}
-        from flexiq_mp._world.makers import digest_of_maker
+        from flexiq_mp._world.makers import digest_of_maker, variables_lacking
 
         return {
             f"{OPTIONAL}the code that makes {module}.{name}": digest_of_maker(
                 module, name, self.sources
             )
-            for module, name in self._unsent
+            for module, name in sorted(variables_lacking(self._unsent))
         }
 
     def _fingerprint_of_cached_results(self) -> dict[str, str]:
@@ -317,7 +317,7 @@ class World:
         part.outlines.extend(writer.outlines)
         part.unsent.extend(writer.describe_unsent([code for _, code in reach.code]))
         partial = {each.place[:2] for each in part.unsent}
-        self._unsent |= partial
+        self._unsent += part.unsent
         partial |= {place[:2] for each in part.variables if each.secrets for place in each.places}
         self._whole |= {p for each in part.variables for p in each.places if p[:2] not in partial}
         return writer.large

@@ -166,6 +166,14 @@ def test_a_record_from_a_library_that_only_a_worker_has_imported():
     assert run_script(library_with_a_logger_class() + source) == ("", "twinkle\n")
 
 
+def test_a_disabled_logger_does_not_silence_those_below_it():
+    source = """
+        logging.getLogger("app").disabled = True
+        fq.map(lambda item: logging.getLogger("app.job").warning("heard"), [0])
+    """
+    assert run_script(PRELUDE + source) == ("", "heard\n")
+
+
 def test_the_level_of_a_logger_holds_below_it_and_only_for_its_call():
     source = """
         def levels(item):

@@ -324,6 +324,18 @@ def test_a_misfit_fails_as_its_row_and_leaves_no_trace():
     assert Path("out.parquet").read_bytes() == b"before"
 
 
+def test_none_among_the_pairs_of_a_map_fails_its_row():
+    save({"n": range(3), "m": pa.array([[("k", 1)]] * 3, pa.map_(pa.string(), pa.int64()))})
+    report = fq.map_rows(
+        lambda row: {"m": [None] if row["n"] == 1 else row["m"]},
+        "in.parquet",
+        "out.parquet",
+        on_error="collect",
+        workers=0,
+    )
+    assert (report.rows_written, report.rows_rejected) == (2, 1)
+
+
 def test_a_result_is_taken_as_it_is_when_it_is_returned():
     import enum
 

@@ -29,7 +29,10 @@ USES = {
     ),
     "lxml.etree": ("path = lxml.etree.XPath('K')", "path(lxml.etree.XML('<a/>'))"),
     "networkx": ("graph = networkx.path_graph(3 + K)", "graph.degree[x], len(graph.edges)"),
-    "spacy": ("nlp = spacy.blank(['en', 'de'][K])", 'len(nlp("It isn\'t here"))'),
+    "spacy": (
+        "nlp = spacy.blank('en')\nnlp.vocab['cat'].is_stop = bool(K)",
+        "nlp('cat zebra')[0].is_stop",
+    ),
     "sqlalchemy": (
         "engine = sqlalchemy.create_engine('sqlite:///K.db')",
         "sqlalchemy.inspect(engine).get_table_names()",
@@ -42,7 +45,6 @@ USES = {
         "@tenacity.retry(stop=tenacity.stop_after_attempt(1 + K))\ndef f(x): return x",
         "f(x)",
     ),
-    "toolz": ("@toolz.memoize\ndef f(x): return x * K", "f(x)"),
 }
 
 
@@ -78,6 +80,37 @@ def test_the_source_that_makes_an_unpicklable_variable_stands_for_it(project, di
     outcome = project(RERUN, "new", **edited)
     assert ("the code that makes lib.paths changed" if digit in "124" else "same") in outcome
     assert (outcome == "same") == (digit not in "124")
+
+
+@pytest.mark.parametrize(
+    "making",
+    [
+        "from deep.settings import *\npath = XPath(TEXT)",
+        "import deep.settings\npath = XPath(deep.settings.TEXT)",
+        "try: from deep.settings import TEXT\nexcept ImportError: pass\npath = XPath(TEXT)",
+        "def set_up():\n global path\n path = XPath('K')\nset_up()",
+        "path = XPath('K')\nlong = " + " + ".join(["len('')"] * 1200),
+    ],
+    ids=["star", "dotted", "try", "global", "long"],
+)
+def test_an_edit_is_seen_however_it_gets_to_an_unpicklable_variable(project, making):
+    lib = f"from lxml.etree import XML, XPath\n{making}\ndef task(x): return path(XML('<a/>'))"
+    for digit, outcome in ("1", "same"), ("2", "makes lib.path changed"):
+        modules = {"lib": lib.replace("K", digit), "deep__settings": f"TEXT = '{digit}'"}
+        assert outcome in project(RERUN, "new", **modules)
+
+
+def test_a_new_password_or_an_edit_beside_a_lock_is_no_change(project):
+    lib = """
+        import threading
+        PASSWORD = 'K'
+        def connect(password): return open(__file__)
+        def make(): return {'lock': threading.Lock(), 'size': 0 * K}
+        connection = connect(PASSWORD)
+        state = make()
+        def task(x): return connection.closed, state['size']
+    """
+    assert [project(RERUN, "new", lib=lib.replace("K", k)) for k in "12"] == ["same", "same"]
 
 
 # By the library: a module in which only text names `value`, and what its task returns.
@@ -126,10 +159,12 @@ def test_a_word_that_only_looks_like_such_a_name_brings_nothing(project):
     project(
         """
         import sqlite3, threading
-        orders = y = example = threading.Lock()
-        def task(x):
+        orders = y = example = limit = threading.Lock()
+        def main(): return orders
+        def task(limit):
             query = "select 'y ~ x, to a@example.org' as orders"
-            return sqlite3.connect(":memory:").execute(query).fetchall()
+            rows = sqlite3.connect(":memory:").execute(query).fetchall()
+            return rows, "main() takes ~1s", eval("limit + 1")
         same(task)
         """
     )

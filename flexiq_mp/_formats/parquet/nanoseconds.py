@@ -116,7 +116,9 @@ def values_of(array: Any) -> list[Any]:
 
 def array_of(values: list[Any], kind: Any) -> Any:
     """Undo `values_of`. Like `pyarrow.array`, this may alter other values without a word."""
-    return pa.array([_counted(x, kind) for x in values] if _needs_counts(kind) else values, kind)
+    # On None among a map's pairs, `_counted` raises, where Arrow would abort the process.
+    is_walked = _needs_counts(kind) or "map<" in str(kind)
+    return pa.array([_counted(x, kind) for x in values] if is_walked else values, kind)
 
 
 @functools.cache

@@ -22,17 +22,23 @@ def globals_in_text(code: CodeType, namespace: Mapping[str, Any]) -> list[str]:
     """List them, for this code and that nested in it."""
     names, constants = _names_and_texts(code)
     if names.isdisjoint(_CALLS):
-        texts, used = [text for text in constants if "~" in text], set[str]()
+        texts, used = [each for each in constants if "~" in each[0]], set[str]()
     else:
         values = [namespace[name] for name in names if name in namespace]
-        texts = [*constants, *(each for each in values if type(each) is str)]
+        texts = [*constants, *((each, _locals_of(code)) for each in values if type(each) is str)]
         used = {*names, *map(_package_of, values)}
-    return sorted({name for text in texts for name in _named_in(text, used, namespace)})
+    found: set[str] = set()
+    for text, hidden in texts:
+        found.update(_keys_in(text, used, namespace))
+        found.update(set(_variables_in(text, used, namespace)) - hidden)
+    return sorted(found)
 
 
 @functools.lru_cache(1024)
-def _names_and_texts(code: CodeType) -> tuple[set[str], set[str]]:
-    names, texts = set(code.co_names), {each for each in code.co_consts if type(each) is str}
+def _names_and_texts(code: CodeType) -> tuple[set[str], set[tuple[str, frozenset[str]]]]:
+    """Each text comes with the local variables of its code, which hide globals."""
+    names, hidden = set(code.co_names), _locals_of(code)
+    texts = {(each, hidden) for each in code.co_consts if type(each) is str}
     if "eval" in names:
         import dis
 
@@ -45,25 +51,36 @@ def _names_and_texts(code: CodeType) -> tuple[set[str], set[str]]:
     return names, texts
 
 
-def _named_in(text: str, used: Set[str], namespace: Mapping[str, Any]) -> Iterator[str]:
+def _locals_of(code: CodeType) -> frozenset[str]:
+    return frozenset((*code.co_varnames, *code.co_cellvars, *code.co_freevars))
+
+
+def _keys_in(text: str, used: Set[str], namespace: Mapping[str, Any]) -> Iterator[str]:
+    """The keys of `globals()` that a text may be, or start or end, as in `"op_" + name`."""
+    if "globals" in used or used >= {"modules", "__name__"}:
+        words = re.findall(r"^\w+$|(?<={)\w+", text)
+        yield from (name for name in words if name in namespace and name[:2] != "__")
+        if text.isidentifier() and text.strip("_") not in ("", text):
+            found = (n for n in list(namespace) if n.startswith(text) or n.endswith(text))
+            yield from (n for n in found if callable(namespace[n]))
+
+
+def _variables_in(text: str, used: Set[str], namespace: Mapping[str, Any]) -> Iterator[str]:
+    """The globals that a library may look up for a text, after the local variables."""
+
     def find(pattern: str) -> list[str]:
         return [name for name in re.findall(pattern, text) if name in namespace]
 
     if "query" in used or "eval" in used:
         yield from find(r"(?<!\w)@(\w+)")
-    if "globals" in used or used >= {"modules", "__name__"}:
-        yield from (name for name in find(r"^\w+$|(?<={)\w+") if name[:2] != "__")
-        if text.isidentifier() and text.strip("_") not in ("", text):  # as in `"op_" + name`
-            found = (n for n in list(namespace) if n.startswith(text) or n.endswith(text))
-            yield from (n for n in found if callable(namespace[n]))
     if _BUILT_IN_EVAL in used or used >= {"evaluate", "numexpr"}:
         yield from _variables_of(text) & namespace.keys()
     if "duckdb" in used or "_duckdb" in used:
         yield from (n for n in find(r"\w+") if _package_of(namespace[n]) in _FRAME_PACKAGES)
-    if "~" in text and "\n" not in text.strip():  # Its bare names are mostly columns.
-        for name in find(r"(?<![\w.])(\w+)(?=\(|\.\w+\()"):
-            if callable(namespace[name]) or type(namespace[name]) is ModuleType:
-                yield name
+    # A formula's bare names are mostly columns. With `+` for its marks it is an expression.
+    called = find(r"(?<![\w.])(\w+)(?=\(|\.\w+\()") if "~" in text else []
+    if called and _variables_of(re.sub(r"[~:]", "+", text).strip().rstrip("+")):
+        yield from (n for n in called if callable(namespace[n]) or type(namespace[n]) is ModuleType)
 
 
 def _variables_of(expression: str) -> set[str]:
