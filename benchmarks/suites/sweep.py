@@ -177,6 +177,13 @@ FILES = [
     *(case for a in FORMATS for b in (*FORMATS, "") for case in convert(a, b)),
     *convert("jsonl.gz", "csv.gz", 100_000),
     *convert("parquet", "parquet", shape="wide"),
+    *(
+        case
+        for kind in ("csv", "parquet")
+        for case in varied(
+            f"{kind}-skip", "files", None, STREAMING, source=kind, target=kind, failing=True
+        )
+    ),
     *kept("jsonl", "files", peers=STREAMING, source="jsonl", target="jsonl"),
 ]
 TOTALS = [
