@@ -158,8 +158,8 @@ def test_an_endless_input_resumes_where_its_consumer_stopped():
         return [x for x, _ in zip(stream, range(count), strict=False)]
 
     assert first(100) == [x * x for x in range(100)]
-    ran()
-    assert first(3_000) == [x * x for x in range(3_000)] and min(ran()) >= 100
+    count = max(ran()) + 3_000  # beyond whatever the first call has run ahead
+    assert first(count) == [x * x for x in range(count)] and min(ran()) >= 100
     with pytest.raises(fq.RunMismatchError, match="item 0"):
         first(1, start=1, on_change="error")
     with fq.Client() as client, pytest.raises(fq.FlexiqError, match="run the script again"):
