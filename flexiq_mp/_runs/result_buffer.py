@@ -149,7 +149,7 @@ class ResultBuffer:
         return DeadLetter(at, record, 1)
 
     def _with_rest_of_payload(self, first: Block, values: Sequence[Any]) -> Results:
-        """Also take the blocks that only the failures of its batch part from this one."""
+        """A block's results, with the later ones of its payload and the failures between them."""
         count, stop = 0, first.stop
         for number, piece in enumerate(self._ready, 1):
             if isinstance(piece, Block) and piece.payload is first.payload:

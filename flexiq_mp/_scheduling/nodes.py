@@ -59,7 +59,7 @@ class Node:
             self.fold_node = FoldNode(self, record)
 
     def progress(self, *, is_brief: bool = False) -> NodeProgress:
-        """A brief one has only the first released range, as each skipped failure adds one."""
+        """The counts to store. If brief, only the first released range: each skip adds one."""
         is_cut = is_brief and self.failed and self.released and not self.fold_node
         return NodeProgress(
             self.state,

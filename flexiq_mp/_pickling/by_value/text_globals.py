@@ -19,7 +19,7 @@ _FRAME_PACKAGES = {"pandas", "polars", "pyarrow"}
 
 
 def globals_in_text(code: CodeType, namespace: Mapping[str, Any]) -> list[str]:
-    """List them, for this code and that nested in it."""
+    """List the globals that the texts of some code, or of code nested in it, name."""
     names, constants = _names_and_texts(code)
     if names.isdisjoint(_CALLS):
         texts, used = [each for each in constants if "~" in each[0]], set[str]()
@@ -36,7 +36,7 @@ def globals_in_text(code: CodeType, namespace: Mapping[str, Any]) -> list[str]:
 
 @functools.lru_cache(1024)
 def _names_and_texts(code: CodeType) -> tuple[set[str], set[tuple[str, frozenset[str]]]]:
-    """Each text comes with the local variables of its code, which hide globals."""
+    """Some code's names, and its texts, each with the local variables that hide globals there."""
     names, hidden = set(code.co_names), _locals_of(code)
     texts = {(each, hidden) for each in code.co_consts if type(each) is str}
     if "eval" in names:
