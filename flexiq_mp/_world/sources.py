@@ -182,6 +182,7 @@ def _check(module: ModuleType, path: str, known: _Loaded, codes: list[CodeType])
 def _holds(module: ModuleType, text: bytes, codes: list[CodeType]) -> bool:
     """Whether the text defines this code, though perhaps on other lines."""
     defined = list(nested_code(_compiled(text)))
+    defined += _with_type_checks(text, defined, codes)
     for code in set(codes).difference(defined):
         namesakes = [each for each in defined if each.co_name == code.co_name]
         if _digest_of_code(code) not in map(_digest_of_code, namesakes):
@@ -190,6 +191,20 @@ def _holds(module: ModuleType, text: bytes, codes: list[CodeType]) -> bool:
         if is_bare and code.co_name in syntax_of(text).decorated:
             return False
     return True
+
+
+def _with_type_checks(text: bytes, defined: list[CodeType], live: list[CodeType]) -> list[CodeType]:
+    """What typeguard makes of the text's functions, for the live ones that it has recompiled."""
+    names = {code.co_qualname for code in live if "TypeCheckMemo" in code.co_names}
+    found: list[CodeType] = []
+    for code in (each for each in defined if each.co_qualname in names):
+        # If another version of typeguard fails here, the function counts as edited.
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            transformer = sys.modules["typeguard._transformer"].TypeguardTransformer
+            path = code.co_qualname.replace(".<locals>", "").split(".")
+            transformer(path, code.co_firstlineno).visit(tree := ast.parse(text))
+            found += nested_code(compile(tree, "<module>", "exec", dont_inherit=True))
+    return found
 
 
 def _has_changed_since_start(path: str) -> bool:
