@@ -34,6 +34,7 @@ from flexiq_mp._fingerprint.libraries import (
     WRAPPER_RECORDS,
     is_parallel_numba_ufunc,
     library_shape,
+    revised_members,
     rule_for,
     without,
 )
@@ -114,7 +115,9 @@ class CodeShapes:
             return Shape("code", [sha256(summary.listing).digest(), *summary.constants])
         if issubclass(kind, type):
             self._note_file(attributes(sys.modules.get(obj.__module__)))
-            return _class(obj)
+            revised = None if self._is_legacy else revised_members(obj)
+            self.differs_from_legacy |= bool(revised)
+            return _class(obj, revised or {})
         if _is_user_module(obj):
             return self._whole_module(attributes(obj))
         if not callable(obj) and _is_data_type(kind):
@@ -322,11 +325,12 @@ class _ImportedModule:
         self.spec = spec
 
 
-def _class(cls: type) -> Shape:
+def _class(cls: type, revised: dict[str, Any]) -> Shape:
     is_native = cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE
     if is_native or is_library_export(cls):
         return Shape("library", [qualified_name(cls)])
     members = {name: value for name, value in vars(cls).items() if name not in _INCIDENTAL_MEMBERS}
+    members |= revised
     if "__dataclass_fields__" in members and str(cls.__doc__).startswith(f"{cls.__name__}("):
         members.pop("__doc__", None)  # generated from the defaults' reprs, addresses and all
     # Methods may move. The order of other attributes can be that of fields or columns.

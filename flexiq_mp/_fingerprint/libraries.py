@@ -10,9 +10,10 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
-from flexiq_mp._fingerprint import tables
+from flexiq_mp._fingerprint import tables, units
 from flexiq_mp._fingerprint.graph import Shape
 from flexiq_mp._pickling.origins import is_user_module
 
@@ -50,6 +51,17 @@ def _state_without(*ignored: str) -> _Content:
     return lambda obj: [type(obj), without(obj.__getstate__(), *ignored)]
 
 
+def _without_cached(*ignored: str) -> _Content:
+    """Make a rule that counts an object's type and attributes, less these and cached properties."""
+
+    def rule(obj: Any) -> list[Any]:
+        kind = type(obj)
+        cached = [n for n in vars(obj) if type(getattr(kind, n, None)) is functools.cached_property]
+        return [kind, without(vars(obj), *ignored, *cached)]
+
+    return rule
+
+
 def without(state: dict[str, Any], *ignored: str) -> dict[str, Any]:
     return {name: value for name, value in state.items() if name not in ignored}
 
@@ -64,6 +76,34 @@ def is_parallel_numba_ufunc(obj: Any) -> bool:
 def _global_generator(module: str, name: str) -> _Content:
     """Make a rule that counts a module's global generator by name. Tasks never see its state."""
     return lambda obj: [module, name] if obj is getattr(sys.modules[module], name) else None
+
+
+def _python_generator(generator: Any) -> list[Any] | None:
+    """Count the global generator by name, and Faker's too while it has no seed and no draws."""
+    if generator is getattr(sys.modules.get("faker.generator"), "random", None):
+        return ["faker"] if _is_unseeded(generator) else None
+    return _global_generator("random", "_inst")(generator)
+
+
+def _is_unseeded(generator: Any) -> bool:
+    """Whether a `random.Random` still has the state that it took from the operating system.
+
+    Nothing records a call of `seed`, so this undoes the two passes of the Mersenne Twister's
+    `init_by_array`. They repeat a seed to fill 624 words, and the system's words do not repeat.
+    """
+    *words, position = generator.getstate()[1]
+    if (words[0], position) != (1 << 31, 624):
+        return False
+
+    def mix(word: int, factor: int) -> int:
+        return (word ^ word >> 30) * factor
+
+    start = [19650218]
+    for i in range(1, 624):
+        start.append((mix(start[-1], 1812433253) + i) % 2**32)
+    first = {i: ((words[i] + i) ^ mix(words[i - 1], 1566083941)) % 2**32 for i in range(3, 624)}
+    seed = [(first[i] - (start[i] ^ mix(first[i - 1], 1664525))) % 2**32 for i in range(4, 624)]
+    return len(set(pairwise(seed))) == len(seed) - 1
 
 
 def _c_function(function: Any) -> list[Any]:
@@ -185,11 +225,37 @@ def _neighbors_tree(tree: Any) -> list[Any]:
     return [type(tree), *state[:7], *(state[11:] if state[7:11] == counters else state[7:])]
 
 
-def _graph(graph: Any) -> list[Any]:
-    """Describe a networkx graph, without the views and conversions that it keeps once used."""
-    kind = type(graph)
-    views = [n for n in vars(graph) if type(getattr(kind, n, None)) is functools.cached_property]
-    return [kind, without(vars(graph), "__networkx_cache__", *views)]
+def _fragment(fragment: Any) -> list[Any] | None:
+    """Describe a Parquet fragment. Once read, it lists all its row groups in place of None."""
+    build, (*source, groups) = fragment.__reduce__()
+    is_whole = groups is not None and groups == list(range(fragment.metadata.num_row_groups))
+    return [build, *source, None if is_whole else groups]
+
+
+def _check_functions(dispatcher: Any) -> list[Any]:
+    """Describe a pandera check, without the built-in forms that the first validation registers."""
+    others = {
+        kind: function
+        for kind, function in dispatcher._function_registry.items()
+        if not re.fullmatch(r"pandera\..*\.builtin_checks", function.__globals__["__name__"])
+    }
+    return [type(dispatcher), dispatcher._name, others]
+
+
+def _nested_field(field: Any) -> list[Any] | None:
+    """Describe a marshmallow field that has only the name of its schema, with that class."""
+    if not isinstance(field.nested, str):
+        return None
+    named = sys.modules["marshmallow.class_registry"].get_class(field.nested, all=True)
+    return [type(field), vars(field), named]
+
+
+def revised_members(cls: type) -> dict[str, Any] | None:
+    """Give what counts in place of the attributes that a library alters as it uses a class."""
+    if isinstance(cls, getattr(sys.modules.get("marshmallow.schema"), "SchemaMeta", ())):
+        hooks = vars(cls).get("_hooks", {})  # A look-up leaves an empty list.
+        return {"_hooks": {tag: each for tag, each in hooks.items() if each}}
+    return None
 
 
 def _pipeline(nlp: Any) -> list[Any]:
@@ -220,7 +286,8 @@ _RULES: dict[str, _Content] = {
     "gensim.SaveLoad": _state_without("lifecycle_events", "norms", "total_train_time"),
     "jinja2.Environment": _state_without("cache"),
     "loguru.Logger": _fields(),
-    "networkx.Graph": _graph,
+    "marshmallow.Nested": _nested_field,
+    "networkx.Graph": _without_cached("__networkx_cache__"),
     "numba.CFunc": _numba_callback,
     "numba.ClassInstanceType": _fields("class_type"),
     "numba.ClassType": _fields(
@@ -240,13 +307,18 @@ _RULES: dict[str, _Content] = {
     "pandas.BaseGrouper": _state_without("_cache"),
     "pandas.GroupBy": _state_without("_cache"),
     "pandas.Grouping": _state_without("_cache"),
+    "pandera.Dispatcher": _check_functions,
+    "pint.GenericPlainRegistry": units.registry_content,
+    "pint.PrefixDefinition": _without_cached(),
     "polars.DataFrame": lambda frame: [type(frame), frame.height, *frame.get_columns()],
     "polars.Series": lambda series: [type(series), series.name, *tables.polars_column(series)],
     "pyarrow.Array": tables.arrow_column,
     "pyarrow.ChunkedArray": lambda column: ["chunked", *tables.arrow_column(column)],
+    "pyarrow.ParquetFileFragment": _fragment,
     "pyarrow.RecordBatch": _fields("schema", "num_rows", "columns"),
     "pyarrow.Table": _fields("schema", "num_rows", "columns"),
-    "random.Random": _global_generator("random", "_inst"),
+    "random.Random": _python_generator,
+    "ratelimit.RateLimitDecorator": _state_without("last_reset", "num_calls"),
     "rpds.HashTrieMap": lambda mapping: sorted(mapping.items(), key=lambda pair: repr(pair[0])),
     "rpds.HashTrieSet": lambda members: [frozenset(members)],
     "scipy.Delaunay": _state_without(

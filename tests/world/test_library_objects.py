@@ -28,7 +28,26 @@ USES = {
         "f(x)",
     ),
     "lxml.etree": ("path = lxml.etree.XPath('K')", "path(lxml.etree.XML('<a/>'))"),
+    "marshmallow": (
+        "class S(marshmallow.Schema): a = marshmallow.fields.Int(load_default=K)\nschema = S()",
+        "schema.load({})",
+    ),
     "networkx": ("graph = networkx.path_graph(3 + K)", "graph.degree[x], len(graph.edges)"),
+    "pandera.pandas": (
+        "import pandas\ncolumn = pandera.pandas.SeriesSchema(int, pandera.Check.lt(1K))",
+        "len(column.validate(pandas.Series([x])))",
+    ),
+    "pint": (
+        "units = pint.UnitRegistry()\nunits.define('pace = 1K * dm')",
+        "(x * units.kilopace).to_base_units().to('mile').magnitude",
+    ),
+    "pyarrow.dataset": (
+        "import pyarrow.parquet\n"
+        "pyarrow.parquet.write_table(pyarrow.table({'a': [1, 2]}), 'K.parquet')\n"
+        "rows = pyarrow.dataset.dataset('K.parquet')",
+        "rows.count_rows(filter=pyarrow.dataset.field('a') > x)",
+    ),
+    "ratelimit": ("@ratelimit.limits(calls=1K, period=900)\ndef f(x): return x", "f(x)"),
     "spacy": (
         "nlp = spacy.blank('en')\nnlp.vocab['cat'].is_stop = bool(K)",
         "nlp('cat zebra')[0].is_stop",
@@ -45,6 +64,7 @@ USES = {
         "@tenacity.retry(stop=tenacity.stop_after_attempt(1 + K))\ndef f(x): return x",
         "f(x)",
     ),
+    "typeguard": ("@typeguard.typechecked\ndef f(x: int) -> int: return x * K", "f(x)"),
 }
 
 
@@ -55,6 +75,108 @@ def test_a_new_process_reruns_even_after_using_it_and_refuses_an_edit(project, l
     assert project(RERUN, "new", lib=text.replace("K", "0")) == "same"
     assert project(RERUN, "used") == "same"
     assert "changed" in project(RERUN, "new", lib=text.replace("K", "1"))
+
+
+FAKER = "fake = faker.Faker()\n"
+PINT = "u = pint.UnitRegistry()\n"
+CONTEXT = PINT + "c = pint.Context('c')\nc.redefine('mile = 1K * m')\nu.add_context(c)\n"
+# The library, a module in which K stands for a setting, and an expression for its task.
+EDITS = {
+    "locale": ("faker", "fake = faker.Faker(['en_US', 'de_DE'][K])", "fake.name()"),
+    "shared seed": ("faker", FAKER + "faker.Faker.seed(K)", "fake.name()"),
+    "own seed": ("faker", FAKER + "fake.seed_instance(K)", "fake.name()"),
+    "unrecorded seed": ("faker", FAKER + "fake.random.seed(K)", "fake.name()"),
+    "text as seed": ("faker", FAKER + "fake.random.seed('K' * 999)", "fake.name()"),
+    "seed and draw": ("faker", FAKER + "fake.random.seed(K)\nfake.name()", "fake.name()"),
+    "seed or none": ("faker", FAKER + "if K: fake.random.seed(1)", "fake.name()"),
+    "prefix": ("pint", PINT + "u.define('lots- = 1K')", "u('lotsmeter').to('m')"),
+    "system": ("pint", PINT + "u.default_system = ['mks', 'cgs'][K]", "u('m').to_base_units()"),
+    "quantity": ("pint", PINT + "u.define('pace = 1K * m')\nq = u('pace')", "q.to('m')"),
+    "context": ("pint", CONTEXT + "u.enable_contexts('c')", "u('mile').to('m')"),
+    "context or none": ("pint", CONTEXT + "if K: u.enable_contexts('c')", "u('mile').to('m')"),
+    "argument of a context": (
+        "pint",
+        PINT + "u.enable_contexts('sp', n=1 + K)",
+        "u('nm').to('THz')",
+    ),
+    "cache of a redefined unit": (
+        "pint",
+        PINT + "u.define('pace = 1K * m')\nu('pace').to('m')\nu.define('pace = 5 * m')",
+        "u('pace').to('m')",
+    ),
+    "kind of check": (
+        "pandera.pandas",
+        "check = [pandera.Check.lt, pandera.Check.le][K](5)",
+        "check",
+    ),
+    "hook": (
+        "marshmallow",
+        "class S(marshmallow.Schema):\n"
+        " @[marshmallow.pre_dump, marshmallow.post_load][K]\n"
+        " def hook(self, data, **_): return 5",
+        "S().load({})",
+    ),
+    "schema given by name": (
+        "marshmallow",
+        "class Inner(marshmallow.Schema): a = marshmallow.fields.Int(load_default=K)\n"
+        "class S(marshmallow.Schema): inner = marshmallow.fields.Nested('Inner')",
+        "S().load({'inner': {}})",
+    ),
+    "row groups": (
+        "pyarrow.dataset",
+        "import pyarrow.parquet\n"
+        "pyarrow.parquet.write_table(pyarrow.table({'a': [1, 2]}), 'a.parquet', row_group_size=1)\n"
+        "[whole] = pyarrow.dataset.dataset('a.parquet').get_fragments()\n"
+        "part = whole.subset(row_group_ids=[0]) if K else whole",
+        "part.count_rows()",
+    ),
+    "given cache": ("toolz", "f = toolz.memoize(lambda x: x, cache={1: K})", "f(x)"),
+    "link of an earlier text": (
+        "markdown",
+        "pages = markdown.Markdown()\npages.convert('[a]: /K')\npages.convert('b')",
+        "pages.convert('[a]')",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", EDITS)
+def test_an_edit_beside_what_does_not_count_is_refused(project, case):
+    pytest.importorskip(EDITS[case][0].partition(".")[0])
+    text = "import {}\n{}\ndef task(x): return str({})".format(*EDITS[case])
+    script = """
+        import lib
+        try:
+            print(fq.map(lib.task, [1], workers=1, run_id="r"))
+        except fq.RunMismatchError:
+            print("refused")
+    """
+    first = project(script, lib=text.replace("K", "0"))
+    assert project(script) == first != "refused"
+    assert project(script, lib=text.replace("K", "1")) == "refused"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("", ""), ("x * 2", "x * 3"), ("x + 2", "x + 3"), ("-> int", "-> str")],
+    ids=["none", "function", "method", "annotation"],
+)
+def test_code_that_typeguard_recompiles_is_edited_only_if_its_file_is(project, old, new):
+    pytest.importorskip("typeguard")
+    lib = """
+        from typeguard import typechecked
+        @typechecked
+        class Adder:
+            def add(self, x: int): return [x + 2 for _ in "a"]
+        @typechecked
+        def task(x: int) -> int: return x * 2 + Adder().add(x)[0]
+    """
+    script = """
+        import lib, pathlib
+        file = pathlib.Path("lib.py")
+        file.write_text(file.read_text().replace(*sys.argv[1:]))
+        print(refusal(lambda: same(lib.task)) if sys.argv[1] else same(lib.task))
+    """
+    assert ("edited after" if old else "[5, 8]") in project(script, old, new, lib=lib)
 
 
 SETTINGS = "FIRST = '1'\nSECOND = '2'\nUNUSED = 3"
