@@ -23,7 +23,7 @@ def reference(name: str, token: str | None) -> Reduction:
 
 
 @reconstructor("named")
-def _resolve(registry: DefinitionRegistry, name: str, token: str | None) -> Any:
+def resolve(registry: DefinitionRegistry, name: str, token: str | None) -> Any:
     with registry.lock:
         if name not in registry.named:
             found = registry.find_live(name, token)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
+from flexiq_mp._pickling.by_value.unsent_globals import is_unsent
 from flexiq_mp._pickling.origins import is_user_module
 from flexiq_mp._pickling.reading import PICKLING_ERRORS
 from flexiq_mp._pickling.registry import MAIN, DefinitionRegistry
@@ -50,7 +51,7 @@ def _variables(registry: DefinitionRegistry, module: str) -> Iterator[tuple[str,
         owners.append((module, vars(sys.modules[module])))
     for owner, variables in owners:
         for name, value in list(variables.items()):
-            if not name.startswith(("__", "_abc_")):
+            if not name.startswith(("__", "_abc_")) and not is_unsent(value):
                 yield name if owner == MAIN else f"{owner}:{name}", value
 
 

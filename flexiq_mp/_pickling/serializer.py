@@ -9,8 +9,9 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from flexiq_mp._model.payloads import Block, DeadLetter, ErrorRecord, Payload, WithPayloads
-from flexiq_mp._pickling import error_records, failures, generators
+from flexiq_mp._pickling import error_records, failures, generators, item_globals
 from flexiq_mp._pickling.block_writer import BlockWriter
+from flexiq_mp._pickling.by_value.unsent_globals import UnsentGlobalUsed
 from flexiq_mp._pickling.error_records import TracebackFormatter
 from flexiq_mp._pickling.packed import Packed
 from flexiq_mp._pickling.pickler import Pickler, define
@@ -102,7 +103,8 @@ class Serializer:
         registry = self.registry
         with registry.lock:
             found = {name: obj for name in names if (obj := live(name)) is not None}
-            current = {**fallback, **found}
+            of_items = {n: f for n, f in self.named.items() if n.startswith(item_globals.PREFIX)}
+            current = {**of_items, **fallback, **found}
             # All first, so that they refer to each other's new versions by the old names.
             registry.named.update(current)
             for name, obj in current.items():
@@ -118,6 +120,8 @@ class Serializer:
             generators.dump(pickler, obj, role)
         except PICKLING_ERRORS as cause:
             raise self._pickling_failure(obj, cause) from cause
+        if self.registry.lookups:
+            self.registry.unsearched.append(obj)
         return pickler.sink.payload()
 
     def _pickling_failure(self, obj: object, cause: BaseException) -> BaseException:
@@ -152,9 +156,12 @@ class Serializer:
         """
         within = range(len(values)) if within is None else within
         has_pickles = snapshots and self._snapshotter.has_pickles
-        return BlockWriter(self.registry, has_pickles, None if snapshots else values, strict).cut(
-            values, start, within
-        )
+        writer = BlockWriter(self.registry, has_pickles, None if snapshots else values, strict)
+        for block in writer.cut(values, start, within):
+            # The snapshot of a future has been searched, at `submit`.
+            if self.registry.lookups and not (snapshots and self.streams.is_for_futures):
+                item_globals.send(self.registry, values[block.start - start : block.stop - start])
+            yield block
 
     def payload_of(self, value: object) -> Payload:
         """Pickle one value as a payload of its own, or raise `SerializationError`."""
@@ -168,6 +175,8 @@ class Serializer:
         With `on_disk`, even a small one takes no memory.
         """
         payload = BlockWriter(self.registry, False, None).whole(values, limit, on_disk=on_disk)
+        if self.registry.lookups:
+            item_globals.send(self.registry, [values])
         return Block(start, start + len(values), start, payload)
 
     def blocks_sharing_arrays(self, values: Sequence[Any], start: int) -> list[Block]:
@@ -187,6 +196,10 @@ class Serializer:
         how many values are lost, and the `SerializationError` is raised.
         """
         start, stop, origin, payload = block
+        if self.registry.is_worker or (
+            self.registry.has_placeholders and not self.registry.lookups
+        ):
+            item_globals.load(self.registry)
         try:
             values, broken = read_each(self.registry, payload, tolerant_class)
             if origin + len(values) < stop < sys.maxsize:
@@ -207,6 +220,7 @@ class Serializer:
         return self.unpack(Block(0, sys.maxsize, 0, payload))
 
     def pack_error(self, error: BaseException) -> ErrorRecord:
+        error = error.as_error() if isinstance(error, UnsentGlobalUsed) else error
         return error_records.pack(self.registry, self._formatter, error)
 
     def load_error(self, record: ErrorRecord) -> BaseException:

@@ -14,6 +14,7 @@ from gc import get_referents
 from typing import Any
 
 from flexiq_mp._model.payloads import WithPayloads
+from flexiq_mp._pickling import item_globals
 from flexiq_mp._pickling.by_value.standard import is_small_plain_array
 from flexiq_mp._pickling.generators import ITEM
 from flexiq_mp._pickling.layout import LARGE
@@ -62,6 +63,8 @@ class Snapshotter:
                     return self._copy_nested(value, copy, places)
             return copy
         if kind is tuple:
+            if self._registry.lookups and self._registry.streams.is_for_futures:
+                item_globals.send(self._registry, value)  # as they are at `submit`
             immutable = self._immutable
             for part in value:
                 if type(part) not in immutable:
@@ -123,6 +126,8 @@ class Snapshotter:
         sink, pickler.holder = pickler.sink, (ITEM, value)
         try:
             pickler.dump([value])
+            if self._registry.lookups:
+                item_globals.send(self._registry, [value])
             if sink.size >= LARGE or attached is not None:
                 return LargeSnapshot(sink.block_payload()._replace(attached=attached))
         except PICKLING_ERRORS as cause:

@@ -16,6 +16,7 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from flexiq_mp._pickling.by_value.functions import globals_read, has_library_globals
+from flexiq_mp._pickling.by_value.text_globals import READER_FILE
 from flexiq_mp._pickling.pickler import is_importable
 from flexiq_mp._pickling.random_states import family_of
 from flexiq_mp._pickling.snapshots import SCALARS
@@ -111,6 +112,8 @@ class Watch:
         captured = {} if has_library_globals(function) else globals_read(function)
         self._namespaces += [function.__globals__] * len(captured)
         self._names += captured
+        if function.__code__.co_filename == READER_FILE:  # An item may name a new global.
+            self._sized.append(function.__globals__)
         self._owners += function, function
         self._attributes += "__code__", "__defaults__"
         cells = function.__closure__ or ()

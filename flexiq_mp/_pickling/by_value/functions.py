@@ -13,8 +13,8 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flexiq_mp._pickling import lazy_imports
-from flexiq_mp._pickling.by_value import hierarchy
-from flexiq_mp._pickling.by_value.text_globals import globals_in_text
+from flexiq_mp._pickling.by_value import hierarchy, unsent_globals
+from flexiq_mp._pickling.by_value.text_globals import globals_in_text, is_by_library, lookups_of
 from flexiq_mp._pickling.origins import is_user_module, user_file
 from flexiq_mp._pickling.reconstructors import (
     ReconstructorCall,
@@ -257,17 +257,28 @@ def reduce_function(
     if key and namespace.get("__package__"):
         values["__package__"] = namespace["__package__"]
     attributes, submodules = _attributes_of(function), _submodules(function, analysis)
-    subclasses = _subclass_calls(function, registry, values) if analysis.lists_subclasses else []
+    calls = _subclass_calls(function, registry, values) if analysis.lists_subclasses else []
+    if key and not registry.is_worker:
+        calls += _note_lookups(function, registry, key, values)
     if postponed is not None:
-        postponed += (
-            [ReconstructorCall("globals", key, values), *subclasses] if values else subclasses
-        )
-        values, subclasses = {}, []
+        postponed += [ReconstructorCall("globals", key, values), *calls] if values else calls
+        values, calls = {}, []
     shipped = PYTHON, analysis.marshalled, analysis.source
     return in_two_steps(
         ("function", shipped, key, namespace.get("__name__"), function.__closure__),
-        ("function state", attributes, key, values, [*submodules, *subclasses]),
+        ("function state", attributes, key, values, [*submodules, *calls]),
     )
+
+
+def _note_lookups(
+    function: FunctionType, registry: DefinitionRegistry, key: str, values: Namespace
+) -> list[ReconstructorCall]:
+    """Record how a function looks up text, and make the call for the placeholders it needs."""
+    namespace, is_open = function.__globals__, False
+    for used, hidden in lookups_of(function.__code__, namespace, values.values()):
+        registry.lookups[key, used, hidden] = namespace
+        is_open |= not is_by_library(used)
+    return [unsent_globals.placeholders(key, namespace)] if is_open else []
 
 
 def _subclass_calls(
@@ -316,7 +327,9 @@ def _set_globals(registry: DefinitionRegistry, key: str, values: Namespace) -> N
     namespace = registry.namespaces[key]
     # A definition may be older than the function, or load after tasks have changed a global.
     kept = namespace if registry.loading else registry.initialized.get(key, ())
-    namespace.update({name: value for name, value in values.items() if name not in kept})
+    for name, value in values.items():
+        if name not in kept or unsent_globals.is_unsent(namespace.get(name)):
+            namespace[name] = value
 
 
 def reduce_cached(cached: Any) -> Reduction:
