@@ -117,5 +117,9 @@ def _parts_of(obj: Any) -> list[object]:
         return get_referents(obj)
     if type(obj).__name__ == "Text":  # a frame's column, whose strings are in one buffer
         return obj.build()
-    parts = [each if type(each) in (list, tuple) else [each] for each in get_referents(obj)]
-    return [each for part in parts for each in part if type(each) is not str]  # less column names
+    parts = [each for each in get_referents(obj) if each is not getattr(obj, "names", None)]
+    return [each.tolist() if _may_hold_text(each) else each for each in parts]
+
+
+def _may_hold_text(array: Any) -> bool:
+    return type(array).__name__ == "ndarray" and array.dtype.kind in "OUT"
