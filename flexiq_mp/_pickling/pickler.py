@@ -6,6 +6,7 @@ import copyreg
 import operator
 import pickle
 import sys
+import threading
 from enum import Enum
 from importlib import import_module
 from types import FunctionType, ModuleType
@@ -117,11 +118,15 @@ class Pickler(pickle.Pickler):
             reducer = exceptions.reduce_exception
         elif registered:
             reducer = operator.methodcaller("__reduce_ex__", 5)
+        if kind.__module__ == "_thread" and kind.__name__ in ("lock", "RLock"):
+            return Pickler._reduce_lock
         if reducer is None and self.registry.resources:
             return type(self)._reduce_if_resource
         may_wrap = reducer is None and kind.__module__ not in ("builtins", "functools")
         if may_wrap and any("__call__" in vars(base) for base in kind.__mro__):
             return Pickler._reduce_callable
+        if reducer is None and standard.may_recurse_when_empty(kind):
+            reducer = standard.reduce_without_lookup
         return None if reducer is None else lambda _, obj: reducer(obj)
 
     def _is_imported(self, obj: Any) -> bool:
@@ -134,6 +139,7 @@ class Pickler(pickle.Pickler):
         if self._is_imported(function):
             return NotImplemented
         self.registry.meet(function)
+        self._note_cache_locks(function)
         return functions.reduce_function(function, self.registry, self.postponed)
 
     def _reduce_class(self, cls: type) -> Any:
@@ -144,6 +150,13 @@ class Pickler(pickle.Pickler):
         return self._by_name(cls, name_of(cls)) or self._class_by_value(cls, None)
 
     def _class_by_value(self, cls: type, name: str | None) -> Reduction:
+        if self.postponed is not None and cls.__module__ in SCRIPT_MODULES:
+            script = attributes(sys.modules.get(cls.__module__))
+            members = vars(cls) | classes.lazy_annotations(cls)
+            named = functions.globals_of_hints(self.registry, cls, members, script)
+            # Most annotations are never evaluated, so what cannot be pickled is left out.
+            if sent := {n: v for n, v in named.items() if not pickling_error(self.registry, v)}:
+                self.postponed.append(ReconstructorCall("globals", MAIN, sent))
         return classes.reduce_class(cls, self.registry, name, self.postponed)
 
     def _reduce_cached(self, cached: Any) -> Any:
@@ -158,9 +171,26 @@ class Pickler(pickle.Pickler):
     def _reduce_callable(self, obj: Any) -> Any:
         """Reduce an object as it asks. A wrapper that gives a mere name is met as a function."""
         reduction = obj.__reduce_ex__(5)
-        if type(reduction) is str and attributes(obj).get("__qualname__") == reduction:
-            self._is_imported(obj)
+        is_name = type(reduction) is str and attributes(obj).get("__qualname__") == reduction
+        if is_name and not self._is_imported(obj) and is_user_module(obj.__module__):
+            return self._reduce_wrapper(obj)
         return reduction
+
+    def _reduce_wrapper(self, wrapper: Any) -> Any:
+        """Reduce by value a wrapper whose name the reader cannot import."""
+        self._note_cache_locks(wrapper)
+        return object.__new__, (type(wrapper),), object.__getstate__(wrapper)
+
+    def _note_cache_locks(self, wrapper: Any) -> None:
+        """Record the locks of a caching wrapper. Each copy of its cache may have its own."""
+        if attributes(wrapper) and hasattr(wrapper, "cache_clear"):
+            for held in attributes(wrapper).values():
+                self.registry.cache_locks.add(id(attributes(held).get("_lock", held)))
+
+    def _reduce_lock(self, lock: Any) -> Any:
+        if id(lock) not in self.registry.cache_locks or id(lock) in self.registry.resources:
+            return self._reduce_if_resource(lock)
+        return (threading.Lock if type(lock).__name__ == "lock" else threading.RLock), ()
 
     def _reduce_module_object(self, obj: Any) -> Any:
         """Reduce an object that may be a module's global to a reference, if it is one."""
@@ -280,6 +310,10 @@ class ValuePickler(Pickler):
             return NotImplemented
         self._note(cls)
         return super()._reduce_class(cls)
+
+    def _reduce_wrapper(self, wrapper: Any) -> Any:
+        self._note(wrapper)
+        return self._by_name(wrapper, name_of(wrapper)) or super()._reduce_wrapper(wrapper)
 
     def _reduce_cached(self, cached: Any) -> Any:
         if hasattr(cached, "__qualname__"):

@@ -120,6 +120,7 @@ class DefinitionRegistry:
         self.met: list[Any] | None = None
         self.homes: dict[type, dict[int, tuple[str, str]]] = {}  # see `module_objects`
         self.resources: dict[int, tuple[str, str]] = {}
+        self.cache_locks: set[int] = set()  # by id, those that arrive as new locks
         self.picklable: dict[int, bool] = {}
         self.keep: list[object] = []  # objects that must live as long as the run
         self.mapped: dict[str, int] = {}  # loaded memmaps of mode "r+": their times when pickled

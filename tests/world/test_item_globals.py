@@ -21,7 +21,7 @@ def test_each_way_to_look_a_name_up(project):
         SCRIPT
         + """
 same(lambda name: globals()[name](3), ["f", "g"])
-same(lambda name: globals().get(name, 0), ["w", "nothing"])
+same(lambda name: globals().get(name, 0), ["w", "nothing", "__file__"])
 same(lambda name: name in globals(), ["w", "nothing"])
 same(lambda name: getattr(sys.modules[__name__], name, 0), ["w", "nothing"])
 same(lambda name: getattr(this, name, 0), ["w", "nothing"])
@@ -79,6 +79,10 @@ def test_pandas_queries_and_columns_of_text(project):
         same(lambda text: len(frame.query(text)), ["a > @limit", "a > 2"])
         rules = pd.DataFrame({"rule": ["limit + 1", "limit * 5"]})
         assert fq.apply(lambda row: eval(row["rule"]), rules, workers=1).tolist() == [2, 5]
+        eval_one = lambda text: eval(text)
+        assert fq.apply(eval_one, rules.rule.astype(object), workers=1).tolist() == [2, 5]
+        each = lambda texts: list(map(eval_one, texts))
+        assert fq.map(each, rules.rule.to_numpy(str), batch_size=2, workers=1) == [2, 5]
         """
     )
 

@@ -38,6 +38,14 @@ _MEMBER_HOOKS = ("__new_member__", "__init__")
 _ADVICE = "cannot be rebuilt from its value alone; define the enum in a module, and import it"
 
 
+def lazy_annotations(cls: type) -> Namespace:
+    """Give the attribute `__annotations__`, where Python evaluates it on demand, as from 3.14."""
+    if vars(cls).get("__annotate_func__"):
+        with suppress(NameError):
+            return {"__annotations__": cls.__annotations__}
+    return {}
+
+
 def _attributes(cls: Any, found: Namespace) -> Namespace:
     """Collect the attributes to set after creation. `found` is cloudpickle's choice of them."""
     # cloudpickle sorts them, and drops a `count = 0` if a base class has the same for now.
@@ -46,10 +54,7 @@ def _attributes(cls: Any, found: Namespace) -> Namespace:
         for name, value in vars(cls).items()
         if name in found or any(vars(base).get(name, cls) is value for base in cls.__bases__)
     }
-    attributes = attributes | found
-    if vars(cls).get("__annotate_func__"):  # from Python 3.14; cloudpickle drops these too
-        with suppress(NameError):
-            attributes["__annotations__"] = cls.__annotations__
+    attributes = attributes | found | lazy_annotations(cls)  # cloudpickle drops these too
     members = cls.__members__ if issubclass(cls, Enum) else ()
     for name in (*_NEEDED_AT_CREATION, *_CACHES, *members):
         attributes.pop(name, None)

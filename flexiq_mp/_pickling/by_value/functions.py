@@ -14,7 +14,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flexiq_mp._pickling import lazy_imports
 from flexiq_mp._pickling.by_value import hierarchy, unsent_globals
-from flexiq_mp._pickling.by_value.text_globals import globals_in_text, is_by_library, lookups_of
+from flexiq_mp._pickling.by_value.text_globals import (
+    globals_in_hints,
+    globals_in_text,
+    is_by_library,
+    lookups_of,
+    reader_of,
+)
 from flexiq_mp._pickling.origins import is_user_module, user_file
 from flexiq_mp._pickling.reconstructors import (
     ReconstructorCall,
@@ -252,6 +258,9 @@ def reduce_function(
         else registry.namespace_key(function)
     )
     values = globals_read(function) if key else {}
+    if "get_type_hints" in analysis.names:
+        for each in [v for v in values.values() if type(v) is FunctionType]:
+            values |= globals_of_hints(registry, each, _attributes_of(each), namespace)
     if key and namespace.get(function.__name__) is function:
         values[function.__name__] = function  # so that a task's own pickle calls find it
     if key and namespace.get("__package__"):
@@ -268,6 +277,17 @@ def reduce_function(
         ("function", shipped, key, namespace.get("__name__"), function.__closure__),
         ("function state", attributes, key, values, [*submodules, *calls]),
     )
+
+
+def globals_of_hints(
+    registry: DefinitionRegistry, owner: Any, attributes: Namespace, namespace: Namespace
+) -> Namespace:
+    """Give the globals that a class or function names in annotations that are still text."""
+    hints = attributes.get("__annotations__")
+    names = globals_in_hints(hints.values(), namespace) if type(hints) is dict else []
+    if names and registry.is_durable and not registry.is_worker:
+        registry.user_code[f"the annotations of {owner.__qualname__}"] = reader_of(names, namespace)
+    return {name: namespace[name] for name in names}
 
 
 def _note_lookups(

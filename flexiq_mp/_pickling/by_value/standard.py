@@ -9,16 +9,22 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
-from types import CellType, CodeType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from flexiq_mp._pickling import memmaps
 from flexiq_mp._pickling.by_value import cloudpickle_compat
 from flexiq_mp._pickling.by_value.functions import reduce_cell, reduce_code
-from flexiq_mp._pickling.origins import is_user_module
-from flexiq_mp._pickling.reconstructors import ReconstructorCall, Reduction, rebuild, reconstructor
-from flexiq_mp._pickling.registry import DefinitionRegistry
+from flexiq_mp._pickling.origins import attributes, is_user_module
+from flexiq_mp._pickling.reconstructors import (
+    ReconstructorCall,
+    Reduction,
+    rebuild,
+    reconstructor,
+    refill,
+)
+from flexiq_mp._pickling.registry import MAIN, DefinitionRegistry
 
 _SMALL_ARRAY_BYTES = 16 << 10
 _MIN_USED_SHARE = 0.9  # of an Arrow array's buffers, for it to be pickled without a copy
@@ -81,6 +87,39 @@ def _reduce_forward_reference(reference: Any) -> Reduction:
     return make, (reference.__forward_arg__,), (None, slots)
 
 
+def _reduce_namespaces(pair: Any) -> Any:
+    """Reduce pydantic's globals and locals without a copy of all the script's variables."""
+    if pair.globals is not vars(sys.modules[MAIN]):
+        return NotImplemented
+    return type(pair), (ReconstructorCall("script globals"), pair.locals)
+
+
+@reconstructor("script globals")
+def _script_globals(registry: DefinitionRegistry) -> dict[str, Any]:
+    return registry.namespace(MAIN, MAIN)
+
+
+def may_recurse_when_empty(kind: Any) -> bool:
+    """Whether loading an instance would ask its `__getattr__` for `__setstate__`."""
+    has_hook = any(type(vars(base).get("__getattr__")) is FunctionType for base in kind.__mro__)
+    is_plain = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
+    return has_hook and is_plain and not hasattr(kind, "__setstate__")
+
+
+def reduce_without_lookup(obj: Any) -> Any:
+    """Reduce an object so that its state is set without calling its `__getattr__`."""
+    reduction = object.__reduce_ex__(obj, 5)
+    return *reduction[:2], ("state", reduction[2]), *reduction[3:], refill
+
+
+@reconstructor("state")
+def _set_state(registry: DefinitionRegistry, obj: object, state: Any) -> None:
+    own, slots = state if type(state) is tuple else (state, {})
+    attributes(obj).update(own or {})
+    for name, value in slots.items():
+        object.__setattr__(obj, name, value)
+
+
 def _reduce_arrow_array(array: Any) -> Any:
     """Reduce an Arrow array without its parent's data, which Arrow pickles with a slice.
 
@@ -127,6 +166,8 @@ def reducer_for(kind: type) -> Reducer | None:
     module, name = kind.__module__, kind.__name__
     if f"{module}.{name}" in _KNOWN_TO_CLOUDPICKLE:
         return cloudpickle_compat.reduce_standard
+    if (module, name) == ("pydantic._internal._namespace_utils", "NamespacesTuple"):
+        return _reduce_namespaces
     if (module, name) == ("annotationlib", "ForwardRef"):
         return _reduce_forward_reference
     if module == "typing" and name in ("ParamSpecArgs", "ParamSpecKwargs"):

@@ -13,8 +13,8 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Set
 from keyword import iskeyword
-from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from types import CodeType, FunctionType, GenericAlias, ModuleType, UnionType
+from typing import Any, Literal, get_origin
 
 _CALLS = frozenset({"query", "eval", "evaluate", "sql", "execute", "globals", "modules"})
 _BUILT_IN_EVAL = "builtins.eval"  # among a code's names, where `eval` is no attribute
@@ -57,9 +57,10 @@ def lookups_of(
     for manner, hidden in _open_lookups(code):
         if manner != "query" or "pandas" in sys.modules:
             yield frozenset({manner}), hidden
-    if any(type(each) is ModuleType and vars(each) is namespace for each in values):
-        yield frozenset({"globals"}), frozenset()
-    is_possible = any(map(sys.modules.__contains__, _TEXT_PACKAGES))
+    for each in values:
+        if type(each) is ModuleType and vars(each) is namespace:
+            yield frozenset({"globals"}), frozenset()
+    is_possible = not sys.modules.keys().isdisjoint(_TEXT_PACKAGES)
     if is_possible and (packages := _TEXT_PACKAGES.intersection(map(_package_of, values))):
         yield packages | {"evaluate"}, _locals_of(code)
 
@@ -80,7 +81,31 @@ def names_looked_up(
         # Texts that differ only in their numbers are read once.
         texts = set(map(functools.partial(re.compile(r"\b\d+").sub, "0"), texts))
         names = {name for text in texts for name in _variables_in(text, used, namespace)} - hidden
-    return {n for n in names if n.isidentifier() and n[:2] != "__" and not iskeyword(n)}
+    return {n for n in names if n.isidentifier() and n != "__builtins__" and not iskeyword(n)}
+
+
+def globals_in_hints(hints: Iterable[Any], namespace: Mapping[str, Any]) -> list[str]:
+    """List the globals that are needed to evaluate annotations, or parts of them, that are text."""
+    found, waiting = set[str](), list(hints)
+    while waiting:
+        if type(hint := waiting.pop()) is str:
+            # In further quotes, a word may also be a `Literal` or a description.
+            types = {n for n in re.findall(r"\w+", hint) if _is_typing(namespace.get(n))}
+            read = _variables_of(hint[1:-1] if hint[:1] == "'" else hint)  # quoted and postponed
+            new = ((read | types) & namespace.keys()) - found
+            found |= new
+            waiting += [namespace[n] for n in new if type(namespace[n]) is not str]  # an alias
+        elif type(hint).__name__ == "ForwardRef":
+            waiting.append(hint.__forward_arg__)
+        elif _is_typing(hint) and get_origin(hint) not in (None, Literal):
+            waiting += getattr(hint, "__args__", ())
+    return sorted(found)
+
+
+def _is_typing(value: object) -> bool:
+    kind = type(value)
+    is_form = kind.__module__ == "typing"
+    return is_form or issubclass(kind, type | ModuleType | GenericAlias | UnionType)
 
 
 def texts_of(code: CodeType) -> list[str]:
@@ -180,6 +205,7 @@ def _variables_in(text: str, used: Set[str], namespace: Mapping[str, Any]) -> It
         yield from (n for n in called if callable(namespace[n]) or type(namespace[n]) is ModuleType)
 
 
+@functools.lru_cache(1024)
 def _variables_of(expression: str, mode: str = "eval") -> set[str]:
     """The names that a text reads, if it is an expression, or with `"exec"` any code."""
     import ast
