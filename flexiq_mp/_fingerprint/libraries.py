@@ -317,6 +317,7 @@ _RULES: dict[str, _Content] = {
     "pyarrow.ParquetFileFragment": _fragment,
     "pyarrow.RecordBatch": _fields("schema", "num_rows", "columns"),
     "pyarrow.Table": _fields("schema", "num_rows", "columns"),
+    "pydantic.NamespacesTuple": _fields("locals"),
     "random.Random": _python_generator,
     "ratelimit.RateLimitDecorator": _state_without("last_reset", "num_calls"),
     "rpds.HashTrieMap": lambda mapping: sorted(mapping.items(), key=lambda pair: repr(pair[0])),

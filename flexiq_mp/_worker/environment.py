@@ -122,7 +122,10 @@ class WorkerEnvironment:
         if world.variables or world.unsent or world.clearings or self._installer:
             with self.loading():
                 self._differing = self._variables.install(
-                    world, serializer.registry, self._context.environment
+                    world,
+                    serializer.registry,
+                    self._context.environment,
+                    is_used=self._has_run_tasks,
                 )
         if world.results or self._worker_results:
             values = self._context.facts.get(settings.CACHED_RESULTS_FACT, {})
@@ -165,7 +168,7 @@ class WorkerEnvironment:
     def initializing(self) -> Iterator[None]:
         """What the block does to settings, variables and the environment stays for later runs."""
         with contextlib.ExitStack() as stack:
-            if self._world.sources:
+            if self._world.sources or self._world.variables:
                 stack.enter_context(self._variables.pinning(self._world))
                 stack.enter_context(self._results.initializing())
             before = self._snapshot()

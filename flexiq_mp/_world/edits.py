@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Iterator, Mapping
 
-from flexiq_mp._world import sources
+from flexiq_mp._world import places, sources
 from flexiq_mp._world.parts import Part
 
 _DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
@@ -38,7 +38,7 @@ def with_edits(world: Part) -> Part:
         for name, source in world.sources.items()
         if (text := sources.read(source.path)) not in (None, source.text) and text is not None
     }
-    edited: set[str] = set()
+    edited, mentioned = set[str](), set[str]()
     for name, source in now.items():
         old, new = (
             {ast.dump(node): node for node in sources.syntax_of(each.text).statements}
@@ -46,10 +46,13 @@ def with_edits(world: Part) -> Part:
         )
         for key in old.keys() ^ new.keys():
             edited.update(_assigned(old.get(key) or new[key]))
+            mentioned.update(_mentioned(old.get(key) or new[key]))
     current = world.sources | now
     stale = _computed_from(edited, [sources.syntax_of(s.text).statements for s in current.values()])
 
     def is_kept(place: tuple[object, ...]) -> bool:
+        if place in world.libraries:  # The edited module's import may set it in another way.
+            return mentioned.isdisjoint([places.package_of(place), *place[1:]])
         return not place or place[1] not in stale
 
     return world._replace(

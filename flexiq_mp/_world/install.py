@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import import_module
 from types import FunctionType
 from typing import Any
@@ -13,7 +13,7 @@ from flexiq_mp._model.payloads import Payload
 from flexiq_mp._pickling import module_objects
 from flexiq_mp._pickling.initializer import state_of
 from flexiq_mp._pickling.layout import PickleBuffers, open_payload
-from flexiq_mp._pickling.origins import CachedFunction, user_modules
+from flexiq_mp._pickling.origins import CachedFunction, attributes, user_modules
 from flexiq_mp._pickling.reading import PICKLING_ERRORS, read
 from flexiq_mp._pickling.registry import DefinitionRegistry
 from flexiq_mp._world import places, unsent
@@ -43,13 +43,14 @@ class Installer:
         self._versions: dict[Place, object] = {}  # a new object with each assignment
         self._unseeded: set[Place] = set()  # Those with a generator pickle anew in each run.
         self._clearings: dict[Place, str] = {}
+        self._in_libraries: dict[Place, object] = {}  # the marks of those that were assigned
         self.memos = Memos()
         self._environment = current_environment()
         self._caches = FunctionCaches()
         places.call_listeners.append(lambda place: self._caches.clear_readers_of([place]))
 
     def install(
-        self, world: Part, registry: DefinitionRegistry, environment: object
+        self, world: Part, registry: DefinitionRegistry, environment: object, *, is_used: bool
     ) -> list[Place]:
         """Assign the world's variables. Gives the places that are known to differ even so.
 
@@ -60,15 +61,17 @@ class Installer:
             self._note(places.assigned_by_calls.pop(), MISSING)
         changed.update(self._follow_clearings(world.clearings))
         wanted = {place: each for each in world.variables for place in each.places}
+        self.memos.are_stale |= not self._in_libraries.keys() <= world.libraries.keys()
+        if any(world.libraries.values()):
+            own = [each for each in world.variables if any(map(world.libraries.get, each.places))]
+            changed |= self._change_libraries(world._replace(variables=own), registry, is_used)
+            world = world._replace(variables=[each for each in world.variables if each not in own])
         for place in self._unpatched.keys() - wanted.keys():
             changed.add(place)
             places.put(place, self._unpatched.pop(place))
             self._note(place, MISSING)
         needed = [*wanted, *world.clearings, *(each.place for each in world.unsent)]
-        for module in dict.fromkeys(place[0] for place in needed if place):
-            # If this fails, the task fails in the same way, if it needs the module.
-            with contextlib.suppress(*PICKLING_ERRORS):
-                import_module(module)
+        _import_all(place[0] for place in needed if place)
         if world.variables or world.outlines:
             if self._has_stale_results(world, registry):
                 self._installed.clear()
@@ -92,6 +95,31 @@ class Installer:
             if not self._is_pinned(place)
             and not any(place[:end] in differing for end in range(2, len(place)))
         ]
+
+    def _change_libraries(
+        self, world: Part, registry: DefinitionRegistry, is_used: bool
+    ) -> set[Place]:
+        """Assign the variables of libraries, and give the places that changed.
+
+        A library may have derived anything from a value. So one that tasks have used is not
+        changed again, and the worker is replaced.
+        """
+        world = world._replace(outlines=[])
+        marks = {place: _mark(each) for each in world.variables for place in each.places}
+        in_use = {place for place in marks if is_used and places.package_of(place) in sys.modules}
+        _import_all(place[0] for place in marks)
+        assigned = self._assign_all(world, registry)
+        changed = {place for place in assigned if self._in_libraries.get(place) != marks[place]}
+        self.memos.are_stale |= not changed.isdisjoint(in_use)
+        # The user's modules may need the values to be imported, and may then change them.
+        used = [name for name, source in world.sources.items() if source.is_used & source.is_loaded]
+        if not sys.modules.keys() >= set(used):
+            _import_all(used)
+            for place in marks:
+                self._note(place, MISSING)
+            assigned |= self._assign_all(world, registry)
+        self._in_libraries |= {place: marks[place] for place in assigned & world.libraries.keys()}
+        return changed
 
     def has_filled(self, world: Part, registry: DefinitionRegistry) -> bool:
         """Whether tasks have put a value in a variable that is empty or None in the caller."""
@@ -167,11 +195,12 @@ class Installer:
                     loaded[id(step)] = self._load(step, payload, registry)
                 if loaded[id(step)] and place:
                     assigned.add(place)
-                    self._assign(place, loaded[id(step)][step.places.index(place)])
+                    value = loaded[id(step)][step.places.index(place)]
+                    self._assign(place, value, is_in_library=place in world.libraries)
                     self._note(place, MISSING if step.is_per_run else _mark(step))
                 elif not step.is_per_run:
                     self._note(place, _mark(step))
-                if place:
+                if place and place not in world.libraries:
                     self.memos.watch(place)
         if loaded:
             registry.keep += loaded.values()  # Subclasses last only while something holds them.
@@ -234,10 +263,19 @@ class Installer:
         self._unloadable.update(place for place in variables.places if place)
         return None
 
-    def _assign(self, place: Place, value: Any) -> None:
+    def _assign(self, place: Place, value: Any, *, is_in_library: bool) -> None:
         own = places.get(place)
+        if is_in_library and type(own) is type(value) is dict:
+            # The library may know its own entries by their identity. After a first assignment only
+            # this run's code is new, and tasks may have had the library add more.
+            is_again = place in self._in_libraries
+            value |= {
+                key: entry
+                for key, entry in own.items()
+                if (_is_copy(value[key], entry) if key in value else is_again)
+            }
         # No world mentions a function or class that is as its module defines it.
-        if hasattr(type(own), "__get__") or isinstance(own, type):
+        if not is_in_library and (hasattr(type(own), "__get__") or isinstance(own, type)):
             self._unpatched.setdefault(place, own)
         with contextlib.suppress(AttributeError, TypeError):  # It is read-only for the caller too.
             places.put(place, value)
@@ -265,6 +303,18 @@ class Installer:
             return []
         # The worker has yet to make its connection, so a flag such as `is_open` must stay its own.
         return [(*place, (key,)) for key, value in own.items() if type(value) is bool]
+
+
+def _is_copy(value: Any, own: Any) -> bool:
+    is_object = type(value) is type(own) and not isinstance(own, type | FunctionType)
+    return is_object and bool(attributes(own)) and state_of(value) == state_of(own)
+
+
+def _import_all(modules: Iterable[str]) -> None:
+    for module in dict.fromkeys(modules):
+        # If this fails, the task fails in the same way, if it needs the module.
+        with contextlib.suppress(*PICKLING_ERRORS):
+            import_module(module)
 
 
 def _fits(outline: Outline) -> bool:

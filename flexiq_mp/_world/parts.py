@@ -80,10 +80,11 @@ class Part(NamedTuple):
     arguments: dict[Place, str]  # by memo, a digest of those that tasks may fill it from
     results: list[CachedResult]
     clearings: dict[Place, str]  # by cached function: what differs if it may have been cleared
+    libraries: dict[Place, bool]  # those that the user's code changes, and whether tasks get them
 
     @classmethod
     def empty(cls) -> Self:
-        return cls({}, [], [], [], {}, [], {}, [], {})
+        return cls({}, [], [], [], {}, [], {}, [], {}, {})
 
 
 def part_number(name: str) -> int | None:
@@ -96,7 +97,8 @@ def encode(part: Part) -> Payload:
     sources = {name: tuple(source) for name, source in part.sources.items()}
     lists = part.variables, part.outlines, part.unsent, part.results
     records = [[*map(tuple, each)] for each in lists]
-    plain: Any = sources, *records, part.settings, part.plugins, part.arguments, part.clearings
+    others = part.settings, part.plugins, part.arguments, part.clearings, part.libraries
+    plain: Any = sources, *records, *others
     data = marshal.dumps(plain, _MARSHAL_VERSION)
     return Payload(data) if len(data) <= _MAX_INLINE_BYTES else Payload(b"", Blob.write([data]))
 
@@ -104,7 +106,7 @@ def encode(part: Part) -> Payload:
 def decode(payload: Payload) -> Part:
     require_intact(payload)
     plain = marshal.loads(payload.blob.map() if payload.blob else payload.data)
-    sources, variables, outlines, unsent, results, settings, plugins, arguments, clearings = plain
+    sources, variables, outlines, unsent, results, settings, plugins, arguments, *others = plain
     return Part(
         {name: ModuleSource(*source) for name, source in sources.items()},
         [Variables(*each) for each in variables],
@@ -114,7 +116,7 @@ def decode(payload: Payload) -> Part:
         plugins,
         arguments,
         [CachedResult(*each) for each in results],
-        clearings,
+        *others,
     )
 
 
@@ -143,5 +145,6 @@ def merge(parts: Iterable[Part]) -> Part:
         merged.plugins.extend(part.plugins)
         merged.arguments.update(part.arguments)
         merged.clearings.update(part.clearings)
+        merged.libraries.update(part.libraries)
         merged.results.extend(part.results)
     return merged

@@ -16,6 +16,7 @@ MISSING: Any = object()
 
 # Steps to state that is neither an attribute nor an item.
 STATE = "<attributes>"  # of an object that is known by its identity, and so is changed in place
+CONTENTS = "<contents>"  # of a container that others hold too, and so is changed in place
 REGISTRY = "<registry>"  # of a `functools.singledispatch` function
 CONTEXT_VALUE = "<value>"  # of a context variable, as a list of one value or none
 
@@ -26,7 +27,12 @@ _first_tokens: dict[ContextVar[Any], Token[Any]] = {}
 
 def name_of(place: Place) -> str:
     """The place as code would spell it, such as `lib.TABLE['a']`."""
-    return str(place[0]) + "".join(f".{s}" if type(s) is str else f"[{s[0]!r}]" for s in place[1:])
+    steps = (f".{s}" if type(s) is str else f"[{s[0]!r}]" for s in place[1:] if s != CONTENTS)
+    return str(place[0]) + "".join(steps)
+
+
+def package_of(place: Place) -> str:
+    return str(place[0]).partition(".")[0]
 
 
 def get(place: Place) -> Any:
@@ -46,6 +52,8 @@ def _step(owner: Any, step: Any) -> Any:
         return dict.get(owner, step[0], MISSING) if isinstance(owner, dict) else owner[step[0]]
     if step == STATE:
         return vars(owner)
+    if step == CONTENTS:
+        return owner
     if step == REGISTRY:
         return dict(owner.registry)
     if step == CONTEXT_VALUE:
@@ -66,6 +74,8 @@ def put(place: Place, value: Any) -> None:
     elif step == STATE:
         vars(owner).clear()
         vars(owner).update(value)
+    elif step == CONTENTS:
+        _fill(place[:-1], value)
     elif step == REGISTRY:
         _register(owner, value)
     elif step == CONTEXT_VALUE:
@@ -86,6 +96,14 @@ def _assign_for_call(registry: object, place: Place, value: Any) -> None:
         for listener in call_listeners:
             listener(place)
     put(place, dict(value) if place[-1] == STATE else value)
+
+
+def _fill(place: Place, container: Any) -> None:
+    if type(own := get(place)) is not type(container):
+        put(place, container)
+    elif own is not container:
+        own.clear()
+        (own.extend if type(own) is list else own.update)(container)
 
 
 def _register(dispatcher: Any, implementations: dict[type, Any]) -> None:

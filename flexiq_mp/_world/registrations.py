@@ -33,9 +33,6 @@ _CHECKS: dict[str, Callable[..., object]] = {
     r"'(.+?)' is not a (?:valid value for|known colormap)": (
         lambda name: name in sys.modules["matplotlib"].colormaps
     ),
-    r"type '(?:.*\.)?(\w+)' is not supported": (
-        lambda name: any(kind.__name__ == name for kind, _ in sys.modules["sqlite3"].adapters)
-    ),
     r"could not determine a constructor for the tag '(.+?)'": _has_constructor,
 }
 

@@ -6,6 +6,7 @@ import copyreg
 import dis
 import functools
 import hashlib
+import os
 import pickle
 from array import array
 from collections import defaultdict
@@ -17,14 +18,14 @@ from typing import Any
 from flexiq_mp._model.payloads import Payload
 from flexiq_mp._pickling import generators
 from flexiq_mp._pickling.by_value import functions
-from flexiq_mp._pickling.origins import is_user_module, user_file
+from flexiq_mp._pickling.origins import attributes, is_user_file, is_user_module, user_file
 from flexiq_mp._pickling.pickler import Pickler, is_importable
 from flexiq_mp._pickling.reading import PICKLING_ERRORS
 from flexiq_mp._pickling.reconstructors import Reduction
 from flexiq_mp._pickling.registry import DefinitionRegistry
 from flexiq_mp._world import places, unsent
 from flexiq_mp._world.parts import PREFIX, Outline, Place, Unsent, Variables
-from flexiq_mp._world.secrets import mask_of
+from flexiq_mp._world.secrets import is_credential, mask_of
 
 _MAX_INLINE_BYTES = 16 << 10
 _MAX_PARTS, _MAX_DEPTH = 1000, 4  # of a container that is taken apart
@@ -146,6 +147,22 @@ class VariableWriter:
             self.outlines.append(
                 Outline(place[:-1], type(places.get(place[:-1])).__qualname__, [], {})
             )
+
+    def add_together(self, values: Mapping[Place, Any], *, is_direct: bool) -> bool:
+        """Add some of a library's variables: each whole, and all of them or none."""
+        patches = [each for each in values.values() if _is_users_function(each)]
+        self._patches += patches
+        unsent = {
+            place: value
+            for place, value in values.items()
+            if _holds_credentials(place[-1], value, self._secrets)
+            or not self._add(place, value, 0, patches)
+        }
+        for place in values if unsent else ():
+            for taken in (self._pickled, self.digests, self._unpicklable):
+                taken.pop(place, None)
+        self._unpicklable |= unsent if is_direct else {}
+        return not unsent
 
     def finish(self, reached: Iterable[tuple[str, CodeType]]) -> list[Variables]:
         self._drop_flags_of_resources(reached)
@@ -276,6 +293,20 @@ class VariableWriter:
             self.large[held] = pickler.sink.payload()
         lengths = tuple((name, len(secret)) for name, secret in secrets.items())
         return Variables(tuple(members), held, lengths, pickler.is_per_run)
+
+
+def _is_users_function(value: Any) -> bool:
+    return type(value) is FunctionType and is_user_file(value.__code__.co_filename)
+
+
+def _holds_credentials(name: Any, value: Any, known: Mapping[str, bytes], depth: int = 2) -> bool:
+    """Whether it has text under a name such as `api_key`, which no mask would keep from a store."""
+    if type(value) is str:
+        return is_credential(str(name), value) and os.fsencode(value) not in known.values()
+    members = value if isinstance(value, dict) else attributes(value)
+    if not depth or len(members) > _MAX_PARTS or issubclass(type(value), type | ModuleType):
+        return False
+    return any(_holds_credentials(*each, known, depth - 1) for each in list(members.items()))
 
 
 def _shares_nothing(value: Any) -> bool:

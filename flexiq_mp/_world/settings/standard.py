@@ -120,6 +120,31 @@ def _write_prefixes(tree: Any, prefixes: dict[str, str]) -> None:
     tree._namespace_map.update(prefixes)
 
 
+def _sqlite_option(table: str, register: Callable[[Any, Any, Any], object]) -> Option:
+    def read(sqlite3: Any) -> dict[Any, Any]:
+        entries = getattr(sqlite3, table).items()
+        return {k: v for k, v in entries if getattr(v, "__module__", "") != "sqlite3.dbapi2"}
+
+    def write(sqlite3: Any, entries: dict[Any, Any]) -> None:
+        for key in read(sqlite3):
+            del getattr(sqlite3, table)[key]
+            if key in (replaced := _sqlite_defaults.get(table, {})):
+                register(sqlite3, key, replaced[key])
+        _sqlite_defaults.setdefault(table, dict(getattr(sqlite3, table)))
+        for key, function in entries.items():
+            register(sqlite3, key, function)
+
+    return Option(read, write, {})
+
+
+_sqlite_defaults: dict[str, dict[Any, Any]] = {}
+_SQLITE = {
+    "adapters": _sqlite_option("adapters", lambda s, key, each: s.register_adapter(key[0], each)),
+    "converters": _sqlite_option(
+        "converters", lambda s, key, each: s.register_converter(key, each)
+    ),
+}
+
 _umask = 0o077
 
 
@@ -174,6 +199,7 @@ TABLE = {
     "socket": Settings.of(
         "socket", {"timeout": accessors("getdefaulttimeout", "setdefaulttimeout", None)}
     ),
+    "sqlite3": Settings.of("sqlite3", _SQLITE, "sqlite3 sqlalchemy"),
     "ElementTree": Settings.of(
         "xml.etree.ElementTree", {"prefixes": Option(_read_prefixes, _write_prefixes, {})}, "xml"
     ),

@@ -1,0 +1,171 @@
+"""Finds the variables of libraries that the user's code changes, as `nltk.data.path.append` does.
+
+The source only says where to look. What travels is the value that is there at the call, so it does
+not matter whether a statement has run, or is in a comment.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence, Set
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from flexiq_mp._pickling.origins import attributes, is_user_file, user_file, user_modules
+from flexiq_mp._pickling.registry import MAIN, SCRIPT_MODULES
+from flexiq_mp._world import places, setters, sources
+from flexiq_mp._world.parts import Place
+from flexiq_mp._world.places import CONTENTS, MISSING
+from flexiq_mp._world.setters import Change, Member
+
+_NAME = r"[A-Za-z_][\w.]*"
+_STATEMENT = re.compile(
+    rf"[\n:;][ \t]*(?:del |with |@)?({_NAME}) ?(?:([\[(]|[-+|&*]=)|=(?!=)(?: ?({_NAME})$)?)",
+    re.MULTILINE,
+)
+_PATCH = re.compile(
+    rf"""(patch(?:\.\w+)?|setattr|setitem)\(\s*["']?({_NAME})(?:["']?,\s*["'](\w+)["'])?"""
+)
+_IMPORT = re.compile(r"from ([\w.]+) import")
+_RENAMING = re.compile(r" ([\w.]+) as (\w+)")
+_HOOK = re.compile(r"hook$|warning$")  # Workers have their own, which report to the caller.
+
+
+class _Syntax(NamedTuple):
+    """What a text's statements tell."""
+
+    targets: frozenset[tuple[str, str]]  # a dotted name, and the operator or bracket after it
+    aliases: dict[str, str]  # a name, and the dotted name that it may stand for
+    imported: tuple[str, ...]  # the modules that names are imported from
+
+
+def find() -> Sequence[Change]:
+    """The changes that the user's modules, script and cells may have made."""
+    return _find((len(sys.modules), len(attributes(sys.modules.get(MAIN))), len(sources.cells())))
+
+
+def is_unchanged(place: Place) -> bool:
+    """Whether a place is empty, or plainly has the function or class that its library put there."""
+    if type(value := places.get(place)) in (classmethod, staticmethod):
+        value = value.__func__
+    if not issubclass(type(value), type | FunctionType | BuiltinFunctionType):
+        return value is MISSING
+    if type(value) is FunctionType and is_user_file(value.__code__.co_filename):
+        return False
+    if (home := str(value.__module__), *value.__qualname__.split(".")) == place:
+        return True
+    package = home.partition(".")[0]
+    is_own = package == places.package_of(place) or package in ("posix", "nt", f"_{place[0]}")
+    exported = attributes(places.get(place[:-1])).get("__all__", ())
+    return is_own and value.__name__ == place[-1] and place[-1] in exported
+
+
+def packages_behind(packages: Iterable[str]) -> Set[str]:
+    """The packages, and all that the libraries among them have imported."""
+    return _closure(frozenset(packages), len(sys.modules))
+
+
+@functools.lru_cache(1)
+def _find(counts: object) -> Sequence[Change]:
+    """`counts` differs when there may be new statements, or new names for them to use."""
+    main = attributes(sys.modules.get(MAIN))
+    texts = [(_text_of(user_file(each), id(each.__spec__)), vars(each)) for each in user_modules()]
+    texts += [(cell, main) for cell in dict.fromkeys(sources.cells())]
+    found: set[Change] = set()
+    for text, namespace in texts:
+        syntax = _syntax_of(text)
+        for name, mark in syntax.targets:
+            found.update(_resolve(name, mark, syntax, namespace))
+    return sorted(found)
+
+
+@functools.cache
+def _text_of(path: str, spec: int) -> str:
+    """A module's text. A reload makes a new spec."""
+    text = sources.read(path) if path.endswith(".py") or "." not in path[-5:] else None
+    return (text or b"").decode(errors="replace").replace("\r", "")
+
+
+@functools.cache
+def _syntax_of(text: str) -> _Syntax:
+    statements = set(_STATEMENT.findall(f"\n{text}"))
+    targets = {(name, mark or "=") for name, mark, _ in statements if mark or "." in name}
+    targets = {each for each in targets if each[1] != "(" or _may_change(each[0])}
+    for verb, owner, name in _PATCH.findall(text):
+        is_of_items = verb in ("patch.dict", "setitem")
+        targets.add((owner, "[") if is_of_items else (f"{owner}.{name}".rstrip("."), "="))
+    aliases = {name: value for name, _, value in sorted(statements) if "." in value}
+    aliases |= {alias: name for name, alias in _RENAMING.findall(text) if name != alias}
+    return _Syntax(frozenset(targets), aliases, tuple(dict.fromkeys(_IMPORT.findall(text))))
+
+
+def _may_change(callee: str) -> bool:
+    name = callee.rpartition(".")[2]
+    return bool(setters.MUTATOR.fullmatch(name) or setters.SETTER.match(name))
+
+
+def _resolve(name: str, mark: str, syntax: _Syntax, namespace: dict[str, Any]) -> Iterator[Change]:
+    """Yield what a statement changes, if that is a library's."""
+    first, *words = name.split(".")
+    if first in syntax.aliases and not _root(first, syntax, namespace).place:
+        aliased, *between = syntax.aliases[first].split(".")
+        if not (first in namespace and aliased not in namespace):
+            first, words = aliased, between + words
+    owner, member = Member((), MISSING), _root(first, syntax, namespace)
+    for word in words:
+        owner, member = member, setters.member_of(member, word)
+    if mark == "(":
+        if _is_table(owner) and setters.MUTATOR.fullmatch(words[-1]):
+            yield Change(((*owner.place, CONTENTS),))
+        else:
+            yield from setters.changes_by(name.rpartition(".")[2], member, owner)
+    elif mark != "=" and _is_table(member):
+        yield Change(((*member.place, CONTENTS),))
+    elif mark != "[" and owner.place and not _HOOK.search(words[-1]):
+        is_option = not issubclass(type(owner.value), type | ModuleType)
+        if not (is_option and places.package_of(owner.place) in setters.MANAGED):
+            yield Change(((*owner.place, words[-1]),))
+
+
+def _is_table(member: Member) -> bool:
+    return setters.is_container(member) and not setters.is_cache(member.place)
+
+
+def _root(name: str, syntax: _Syntax, namespace: dict[str, Any]) -> Member:
+    """What a name stands for. A function's own imports are not in the namespace."""
+    value = namespace.get(name, MISSING)
+    for module in syntax.imported:
+        if (own := attributes(sys.modules.get(module)).get(name, MISSING)) is not MISSING and (
+            value is own or value is MISSING
+        ):
+            return setters.member_of(setters.located(sys.modules[module]), name)
+    return setters.located(sys.modules.get(name, MISSING) if value is MISSING else value)
+
+
+@functools.lru_cache(16)
+def _closure(packages: frozenset[str], module_count: int) -> Set[str]:
+    modules: dict[str, list[str]] = {}
+    for name, module in list(sys.modules.items()):
+        if not user_file(module):  # Those are followed more closely, by `Reach`.
+            modules.setdefault(name.partition(".")[0], []).append(name)
+    found = {*packages, "builtins"}.difference(SCRIPT_MODULES)
+    for package in (waiting := list(found - {"builtins"})):
+        new = _imported_by(tuple(modules.get(package, ()))) - found
+        # The standard library holds other packages' objects only as hooks and cached values.
+        new &= sys.stdlib_module_names if package in sys.stdlib_module_names else new
+        found |= new
+        waiting += new
+    return found
+
+
+@functools.lru_cache(1024)
+def _imported_by(modules: tuple[str, ...]) -> frozenset[str]:
+    """The packages of the modules, classes and functions that are globals of these modules."""
+    values = [each for name in modules for each in [*attributes(sys.modules.get(name)).values()]]
+    names = {attributes(each).get("__name__") for each in values if type(each) is ModuleType}
+    kinds = type, FunctionType
+    names |= {getattr(each, "__module__", None) for each in values if issubclass(type(each), kinds)}
+    found = frozenset(name.partition(".")[0] for name in names if type(name) is str)
+    return found.difference(SCRIPT_MODULES, ["flexiq_mp"])

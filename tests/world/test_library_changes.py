@@ -1,0 +1,278 @@
+"""What the user's code changes in an installed library reaches tasks."""
+
+import textwrap
+from pathlib import Path
+
+import pytest
+
+SHOP = """
+    import threading
+
+    RATE = 1
+    CODES = {"a": 1}
+    api_key = None
+    _is_fast, _cache, _session, _is_open = False, None, None, False
+
+    class Config:
+        def __init__(self):
+            self.currency, self.lock = "EUR", threading.Lock()
+
+        def set_currency(self, currency):
+            self.currency = currency
+
+    class Printer:
+        formats = {int: str}
+
+        @classmethod
+        def add_format(cls, kind, function):
+            cls.formats = {**cls.formats, kind: function}
+
+    class Receipt(Printer):
+        pass
+
+    class _Cache:
+        def get(self):
+            return 1
+
+    config = Config()
+    set_currency = config.set_currency
+
+    def add_format(kind, function, printer=Printer):
+        printer.add_format(kind, function)
+
+    def show(value):
+        return Receipt.formats.get(type(value), repr)(value)
+
+    def enable_fast():
+        global _is_fast, _cache
+        _is_fast, _cache = True, _Cache()
+
+    def _open():
+        global _session, _is_open
+        if not _is_open:
+            _session, _is_open = threading.Lock(), True
+
+    def set_rate(rate):
+        global RATE
+        _open()
+        RATE = rate
+
+    def price(x, _codes=CODES):
+        _open()
+        with _session:
+            return x * RATE * (_cache.get() if _is_fast else 1), config.currency, dict(_codes)
+"""
+
+
+@pytest.fixture
+def with_shop(project):
+    """Runs a script that can import `shop`, and `mall` which uses it, as installed libraries."""
+    folder = Path("site-packages").resolve()
+    folder.mkdir()
+    (folder / "shop.py").write_text(textwrap.dedent(SHOP))
+    (folder / "mall.py").write_text("import shop\ndef buy(x): return shop.price(x)\n")
+
+    def run(script, **modules):
+        return project(f"sys.path.append({str(folder)!r})\n{textwrap.dedent(script)}", **modules)
+
+    return run
+
+
+def test_assignments_mutations_and_setters_arrive_and_so_does_each_later_change(with_shop):
+    with_shop(
+        """
+        import mall, shop
+        from shop import CODES as codes, set_currency
+
+        def alias():
+            import shop as local
+            options = local.config
+            options.currency = "CHF"
+
+        def assign(): shop.RATE = 2
+        def add(): codes["b"] = 2
+        def remove(): del shop.CODES["a"]
+        def by_setter(): shop.set_rate(3)
+        def by_method(): set_currency("USD")
+
+        seen = [same(mall.buy)]
+        for change in assign, add, remove, by_setter, by_method, alias:
+            change()
+            assert same(mall.buy) not in seen, change
+            seen.append(same(lambda x: mall.buy(x)))
+        """
+    )
+
+
+def test_a_registry_of_script_code_keeps_its_workers_and_spares_other_tasks(with_shop):
+    with_shop(
+        """
+        import shop
+
+        class Point:
+            pass
+
+        shop.add_format(Point, lambda _: "a point", printer=shop.Receipt)
+        assert fq.map(lambda _: "shop" in sys.modules, [0], workers=1) == [False]
+        workers = set()
+        for _ in range(3):
+            assert same(lambda _: shop.show(Point())) == ["a point"] * 2
+            workers.update(fq.map(lambda _: os.getpid(), [0], workers=1))
+        assert len(workers) == 1
+        """
+    )
+
+
+def test_a_flag_does_not_travel_without_what_it_stands_for(with_shop):
+    with_shop(
+        """
+        import shop, warnings
+
+        warnings.simplefilter("error")
+        shop.enable_fast()
+        shop.set_rate(5)
+        assert same(shop.price)[0][0] == 5
+        """
+    )
+
+
+def test_the_standard_library(project):
+    project(
+        """
+        import builtins, decimal, json, mimetypes, sqlite3, urllib.parse
+
+        def look(_):
+            database = sqlite3.connect(":memory:", detect_types=sqlite3.PARSE_COLNAMES)
+            rows = database.execute('select ? as "a [loud]"', [1.5]).fetchall()
+            database.close()
+            url = urllib.parse.urljoin("s3://a/b/", "c")
+            return rows, url, mimetypes.guess_type("a.foo"), json.dumps([decimal.Decimal(RATE)])
+
+        json.JSONEncoder.default = lambda _, value: f"number {value}"
+        builtins.RATE = 3
+        mimetypes.add_type("text/foo", ".foo")
+        urllib.parse.uses_netloc.append("s3"); urllib.parse.uses_relative += ["s3"]
+        sqlite3.register_adapter(float, lambda x: f"{x:.2f}")
+        sqlite3.register_converter("loud", lambda text: text + b"!")
+        expected = [(b"1.50!",)], "s3://a/b/c", ("text/foo", None), '["number 3"]'
+        assert same(look)[0] == expected
+        """
+    )
+
+
+def test_a_patch_holds_for_its_block(with_shop):
+    with_shop(
+        """
+        import functools, shop
+        from unittest import mock
+
+        show = shop.show
+
+        @functools.wraps(show)
+        def loud(value):
+            return show(value) + "!"
+
+        task = lambda x: (shop.show(x), shop.price(x), shop.Receipt.formats.keys() == {int})
+        plain = same(task)
+        with mock.patch("shop.show", loud):
+            assert same(task)[0][0] == "1!"
+        with mock.patch.object(shop.Receipt, "formats", {}), mock.patch.dict(shop.CODES, b=2):
+            assert same(task) != plain
+        assert same(task) == plain
+        """
+    )
+
+
+def test_a_module_gets_the_scripts_change_at_its_import_and_does_not_undo_one(with_shop):
+    with_shop(
+        """
+        import shop
+        shop.Money = int
+        import setup, tasks
+        shop.RATE, tasks.EXTRA = 7, 100
+        assert same(tasks.total) == same(tasks.total) == [(107, "USD"), (114, "USD")]
+        """,
+        setup="import shop\nshop.set_currency('USD')",
+        tasks="""
+            import shop
+            from shop import Money
+            shop.RATE = 2
+            EXTRA = 0
+            def total(x): return Money(shop.price(x)[0]) + EXTRA, shop.price(x)[1]
+        """,
+    )
+
+
+def test_futures_and_initializers(with_shop):
+    with_shop(
+        """
+        import shop
+
+        def prepare():
+            shop.CODES["worker"] = 1
+
+        with fq.Executor(workers=1, initializer=prepare) as executor:
+            for text in "one", "two":
+                assert executor.submit(shop.show, 1.5).result() == shop.show(1.5)
+                shop.add_format(float, lambda _, text=text: text, printer=shop.Receipt)
+                assert executor.submit(shop.show, 1.5).result() == text
+                assert "worker" in executor.submit(shop.price, 1).result()[2]
+        """
+    )
+
+
+def test_a_change_counts_in_a_rerun_only_of_a_task_that_uses_the_library(with_shop):
+    script = """
+        import mall, shop
+        shop.set_rate({})
+        same(lambda x: x, run_id="other", store="runs.db")
+        try:
+            same(mall.buy, run_id="buy", store="runs.db")
+        except fq.RunMismatchError as error:
+            print(error)
+    """
+    assert with_shop(script.format(2)) == with_shop(script.format(2)) == ""
+    assert "value shop.RATE changed" in with_shop(script.format(3))
+
+
+def test_a_key_is_never_stored_and_travels_only_by_the_environment(with_shop):
+    with_shop(
+        """
+        import pathlib, shop, warnings
+
+        def key(run_id):
+            return fq.map(lambda _: len(shop.api_key or ""), [0], run_id=run_id, store="runs.db")
+
+        shop.api_key = "".join(reversed("0123456789abcdef"))
+        with warnings.catch_warnings(record=True) as shown:
+            assert key("from a file") == [0]
+        assert "shop.api_key cannot be copied" in str(shown[0].message)
+        os.environ["SHOP_KEY"] = shop.api_key
+        assert key("from the environment") == [16]
+        for path in filter(os.path.isfile, pathlib.Path().glob("runs.db*")):
+            assert shop.api_key.encode() not in path.read_bytes()
+        """
+    )
+
+
+@pytest.mark.parametrize(
+    ("library", "change", "task"),
+    [
+        ("yaml", "yaml.add_representer(int, lambda d, _: d.represent_str('n'))", "yaml.dump(x)"),
+        ("PIL.Image", "PIL.Image.register_mime('A', 'a/b')", "PIL.Image.MIME.get('A')"),
+        (
+            "dateutil.parser",
+            "dateutil.parser.parserinfo.JUMP.append('um')",
+            "dateutil.parser.parser().parse('2020-01-01 um 10:00')",
+        ),
+        (
+            "pyparsing",
+            "pyparsing.ParserElement.set_default_whitespace_chars('-')\n"
+            "pyparsing.ParserElement.enable_packrat()",
+            "pyparsing.Word('a')[...].parse_string('a-a a').as_list()",
+        ),
+    ],
+)
+def test_real_libraries(project, library, change, task):
+    pytest.importorskip(library)
+    project(f"import {library}\n{change}\nsame(lambda x: {task})")
