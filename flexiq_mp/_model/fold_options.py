@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import numbers
 import operator
@@ -69,16 +70,22 @@ def _neutral_like(combine: Any, initial: Any) -> tuple[Any, ...]:
 
     The type matters: from `np.zeros(3)`, arrays of bytes do not overflow.
     """
+    if isinstance(initial, dict) and combine in (operator.add, operator.or_):
+        empty = copy.copy(initial)
+        with contextlib.suppress(Exception):  # It may be frozen.
+            empty.clear()
+            return (empty,)
     if _is_neutral(combine, initial):
         return (copy.deepcopy(initial),)
     if (identity := _IDENTITIES.get(combine)) is None:
         return ()
     if isinstance(initial, numbers.Number):
         return (type(initial)(identity),)  # type: ignore[call-arg]
-    if hasattr(initial, "fill") and getattr(initial, "shape", None):  # a NumPy array
-        neutral = initial.copy()
-        neutral.fill(identity)
-        return (neutral,)
+    if hasattr(initial, "shape"):  # an array, a matrix, a Series or a DataFrame
+        with contextlib.suppress(Exception):  # It holds no plain numbers.
+            neutral = initial**0 * identity  # Unlike a product, the power has no NaN.
+            combine(initial, neutral)
+            return (neutral,)
     return ()
 
 

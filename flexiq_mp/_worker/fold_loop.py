@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,12 +47,10 @@ class FoldLoop(ItemLoop):
         call = self._raising_for(broken, call) if broken else call
         is_plain = self._is_plain()
         finished = self._page.finished if is_plain else bytearray(1)
-        combine, count, unfinished = (
-            task.fold.combine,
-            results.values.append,
-            call_shapes.UNFINISHED,
-        )
-        has_total, total = bool(self._total), self._total[0] if self._total else None
+        count, unfinished = results.values.append, call_shapes.UNFINISHED
+        fold, start, has_total = task.fold, self._batch.start, bool(self._total)
+        *rivals, total = self._total or [None]
+        combine, kind = fold.combine, None  # the class of total that `combine` is for
         try:
             for strip, positions in self._strips(items, is_plain):
                 for at in positions:
@@ -71,18 +68,20 @@ class FoldLoop(ItemLoop):
                             self._fault = FailedAttempt(results.next_index, self._failed(error))
                         return
                     try:
-                        if has_total:
+                        if type(total) is kind:
                             total = combine(total, value)
-                        elif not task.fold.passes_over(results.next_index, value):
-                            # `combine` may change the total, and `fn` may return this value again.
-                            total, has_total = copy.deepcopy(value), True
+                        elif has_total:
+                            combine, kind = fold.combine_for(start, total, rivals), type(total)
+                            total = combine(total, value)
+                        elif begun := fold.begun_with(start, value):
+                            total, has_total = begun[0], True
                     except Exception as error:
-                        task.fold.note_place(error, results.next_index, total, value)
+                        fold.note_place(error, results.next_index, total, value)
                         raise
                     count(None)
                     finished[0] = at
         finally:
-            self._total = (total,) if has_total else ()
+            self._total = (*rivals, total) if has_total else ()
 
     def _take_results(self, *, final: bool) -> tuple[int, list[Block], list[FailedAttempt]]:
         if not final:  # The total is changing.

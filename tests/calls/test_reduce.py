@@ -1,3 +1,5 @@
+import dataclasses
+import datetime as dt
 import functools
 import operator
 import os
@@ -12,11 +14,14 @@ from support import KILLED, kill, note, notes, run_script
 
 import flexiq_mp as fq
 from flexiq_mp._ipc.messages import BatchReport
+from flexiq_mp._model import fold_tree
 from flexiq_mp._model.fold_tree import FIRST_RANGE, RANGE
 from flexiq_mp._model.payloads import Block, Payload
 from flexiq_mp._pool.in_flight import InFlightBatch
 from flexiq_mp._pool.protocol import Batch
+from flexiq_mp._scheduling import sizing
 from flexiq_mp._store import totals
+from flexiq_mp._worker import folding
 
 MANY = FIRST_RANGE + 9 * RANGE + 5  # so that totals are merged on two levels
 
@@ -493,3 +498,155 @@ def test_a_bad_value_at_the_start_of_a_range_is_named(bad):
     with pytest.raises(TypeError) as caught:
         fq.reduce(lambda n: None if n == bad else n, range(3 * RANGE), operator.add)
     assert f"flexiq-mp: the total was item {bad:,}'s None" in caught.value.__notes__
+
+
+def both_ways(values, combine, **options):
+    """Return the total as the items' own worker folds it, and as later tasks do."""
+    return [
+        fq.reduce(same, values, combine, workers=0, **options, **way)
+        for way in ({}, {"batch_size": 700})
+    ]
+
+
+def looped(values, combine, **options):
+    return functools.reduce(combine, values, *options.values())
+
+
+@pytest.mark.parametrize("place", [FIRST_RANGE, FIRST_RANGE + 7])
+@pytest.mark.parametrize("options", [{}, {"initial": Counter()}, {"batch_size": 700}], ids=str)
+def test_a_negative_count_is_refused_and_a_retry_can_replace_it(place, options):
+    counts = [Counter(a=1)] * place + [Counter(a=-500)] + [Counter(a=1)] * 9
+    with pytest.raises(fq.OptionError, match=r"count -500.*total\.update") as caught:
+        fq.reduce(same, counts, operator.add, workers=0, **options)
+    assert f"item {place:,}'s" in "".join(caught.value.__notes__)
+    if "batch_size" in options:
+        fixed = fq.last_run().retry(lambda batch: [+each for each in batch])
+    else:
+        fixed = fq.last_run().retry(operator.pos)
+    assert fixed.result() == {"a": place + 9}
+    assert both_ways(counts, add_all, merge=add_all) == [{"a": place - 491}] * 2
+
+
+def test_a_merge_that_would_drop_counts_is_refused():
+    counts = [Counter(a=1)] * FIRST_RANGE + [Counter(b=-1)]
+    with pytest.raises(fq.OptionError, match=r"earlier\.update"):
+        fq.reduce(same, counts, add_all, merge=operator.add, workers=0)
+
+
+@pytest.mark.parametrize("combine", [operator.add, operator.or_])
+@pytest.mark.parametrize("options", [{}, {"initial": Counter(b=0)}], ids=str)
+def test_zero_counts_leave_the_keys_in_the_loops_order(combine, options):
+    counts = [Counter(a=1)] * FIRST_RANGE + [Counter(b=0, c=1), Counter(b=1, d=0)]
+    expected = [*looped(counts, combine, **options).items()]
+    assert [[*each.items()] for each in both_ways(counts, combine, **options)] == [expected] * 2
+
+
+@dataclasses.dataclass(order=True)
+class Scored:
+    score: float
+
+
+def partly_ordered(kind, chance):
+    score = float("nan") if chance.random() < 0.3 else chance.random()
+    if kind == "set":
+        return set(chance.sample(range(12), chance.randrange(1, 9)))
+    return Scored(score) if kind == "record" else (chance.randrange(3), score)
+
+
+@pytest.mark.parametrize("combine", [min, max])
+@pytest.mark.parametrize("kind", ["set", "tuple", "record"])
+def test_values_that_lack_an_order_give_the_loops_extreme(combine, kind, monkeypatch):
+    for name, value in {"FIRST_RANGE": 2, "RANGE": 5, "FAN_IN": 3}.items():
+        monkeypatch.setattr(fold_tree, name, value)
+    monkeypatch.setattr(sizing, "MIN_FOLDED_ITEMS", 2)
+    for seed in range(6):
+        chance = random.Random(seed)
+        values = [partly_ordered(kind, chance) for _ in range(90)]
+        assert repr(both_ways(values, combine)) == repr([combine(values)] * 2)
+
+
+def test_values_without_an_order_do_not_fill_the_memory(monkeypatch):
+    monkeypatch.setattr(folding, "MAX_RIVALS", 10)
+    with pytest.raises(fq.OptionError, match=r"neither less.*fq\.imap"):
+        fq.reduce(lambda n: {n}, range(2_000), max, workers=0)
+    assert both_ways([(1, "tie")] * 2_000, max) == [(1, "tie")] * 2
+
+
+def test_steps_are_added_to_a_date_as_in_the_loop():
+    from dateutil.relativedelta import relativedelta
+
+    steps = [dt.timedelta(hours=n % 60 - 10) for n in range(2 * RANGE)]
+    for start in (dt.date(2020, 1, 31), dt.datetime(2020, 1, 31)):
+        assert both_ways(steps, operator.add, initial=start) == [sum(steps, start)] * 2
+        with pytest.raises(fq.OptionError, match="relativedelta adds depends on the date"):
+            both_ways([relativedelta(months=1)] * 1_030, operator.add, initial=start)
+
+
+def test_an_initial_of_any_shape_gives_every_range_its_type():
+    import numpy as np
+    import pandas as pd
+
+    flags = pd.Series([True, False])
+    for initial, value, combine in [
+        (pd.Series([5, 5]), flags, operator.add),
+        (pd.DataFrame({"n": [0, 0]}), flags.to_frame("n"), operator.add),
+        (np.array(5), np.uint8(200), operator.add),
+        (0, np.True_, operator.add),
+        (np.array(["a"]), np.array([""]), operator.add),
+        ({"a": 0}, Counter(a=-1), operator.or_),
+    ]:
+        values = [value] * (FIRST_RANGE + 3)
+        expected = repr(looped(values, combine, initial=initial))
+        assert repr(fq.reduce(same, values, combine, initial=initial, workers=0)) == expected
+
+
+@pytest.mark.parametrize("last", [[], [0]])
+def test_numpy_bools_among_wider_values_need_an_initial(last):
+    import numpy as np
+
+    values = [0, *[np.True_] * 2_000, *last]
+    with pytest.raises(fq.OptionError, match=r"bool values.*initial="):
+        fq.reduce(same, values, operator.add, workers=0)
+    assert both_ways(values, operator.add, initial=np.int64(0)) == [2_000] * 2
+
+
+@pytest.mark.parametrize("options", [{}, {"on_error": "skip"}, {"run_id": "r"}], ids=str)
+@pytest.mark.parametrize(
+    "bad",
+    [range(2), range(FIRST_RANGE, FIRST_RANGE + 3), range(FIRST_RANGE + RANGE, 2 * RANGE)],
+    ids=str,
+)
+def test_a_retry_replaces_bad_values_that_combine_with_each_other(bad, options):
+    with pytest.raises(TypeError):
+        fq.reduce(lambda n: "x" if n in bad else n, range(2 * RANGE), operator.add, **options)
+    assert fq.last_run().retry(same).result() == sum(range(2 * RANGE))
+
+
+def test_a_retry_spares_good_values_that_are_fewer_than_the_bad():
+    with pytest.raises(TypeError):
+        fq.reduce(same, [1, 2, None, None, None], operator.add, workers=0)
+    assert fq.last_run().retry(lambda _: 10).result() == 33
+
+
+@pytest.mark.parametrize("after", [1, 2, RANGE])
+def test_a_retry_replaces_a_bad_value_that_is_a_total_by_itself(after):
+    bad = FIRST_RANGE + RANGE
+
+    def faulty(index):
+        return None if index == bad else index + 0 // (index != bad + 1)
+
+    with pytest.raises(TypeError):
+        fq.reduce(faulty, range(bad + after), operator.add, on_error="skip")
+    run = fq.last_run().retry(same)
+    assert run.result() == sum(range(bad + after))
+    assert [step.completed for step in run.status().steps.values()] == [bad + after]
+
+
+def test_a_workflows_retry_replaces_a_value_that_only_merge_rejected():
+    workflow = fq.Workflow("last").step("numbers", range, args=(FIRST_RANGE + 1,))
+    workflow.fan_out("value", lambda n: n if n < FIRST_RANGE else None, after="numbers")
+    with fq.Executor(workers=0) as executor:
+        run = executor.submit_workflow(workflow.reduce("total", operator.add, after="value"))
+        with pytest.raises(TypeError):
+            run.result()
+        assert run.retry(same, node="value").result() == sum(range(FIRST_RANGE + 1))
