@@ -350,10 +350,10 @@ def test_a_result_is_taken_as_it_is_when_it_is_returned():
     assert load().to_pylist()[1] == {"last": [1], "all": [0, 1], "color": "red", "n": 1}
 
 
-def written(rows, step, is_packed=False):
+def written(rows, step, is_packed=False, fixed=()):
     """Return the errors and the bytes of a writer that gets so many outputs at a time."""
     source, target, errors = reading.ParquetReader("in.parquet", None), Target("o.parquet"), []
-    writer = writing.ParquetWriter(target, [source.types], pa.schema([]), None)
+    writer = writing.ParquetWriter(target, [source.types], pa.schema(fixed), None)
     for start in range(0, len(rows), step):
         part = rows[start : start + step]
         if is_packed:  # with neighbours that a rerun has dropped
@@ -409,6 +409,50 @@ def test_frequent_misfits_fail_as_they_would_one_by_one(seed):
     errors, data = written(outputs, 1)
     assert errors
     assert (errors, data) == written(outputs, 300) == written(outputs, 70)
+
+
+def in_any_batches(values, **options):
+    """Return the places of the misfits and the column, which no cut into batches may change."""
+    rows = [{"a": each} for each in values]
+    errors, data = written(rows, 1, **options)
+    for step in range(2, len(rows) + 1):
+        assert written(rows, step, **options) == (errors, data)
+    return [at for at, _ in errors], load("o.parquet")["a"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "values", "misfits", "expected"),
+    [
+        (pa.map_(pa.string(), pa.int8()), [{}, {"k": 0.5}, {"k": 1}], [1], [[], [("k", 1)]]),
+        (pa.map_(pa.string(), pa.int8()), [{"k": 0.5}, {"k": 1}], [], [{"k": 0.5}, {"k": 1.0}]),
+        (pa.decimal128(5, 2), [10**9, Decimal("1.5")], [], ["1000000000.0", "1.5"]),
+        (pa.decimal128(5, 2), [Decimal("1.5"), 10**9], [], ["1.50", "1000000000.00"]),
+        (pa.struct({"p": pa.int8()}), [{"q": 1}, {}], [], [{"q": 1}, {"q": None}]),
+    ],
+)
+def test_a_value_that_fits_the_source_type_counts_alike_in_any_batch(
+    kind, values, misfits, expected
+):
+    save({"a": pa.array([None], kind)})
+    failed, column = in_any_batches(values)
+    column = column.cast(pa.string()) if pa.types.is_decimal(kind) else column
+    assert (failed, column.to_pylist()) == (misfits, expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [
+        (pa.float32(), lambda x: x),
+        (pa.list_(pa.float32()), lambda x: [x]),
+        (pa.struct({"x": pa.float32()}), lambda x: {"x": x}),
+        (pa.map_(pa.string(), pa.float32()), lambda x: [("x", x)]),
+    ],
+)
+def test_an_integer_that_a_fixed_float_would_round_fails_in_any_batch(kind, form):
+    save({"n": [0]})
+    numbers = 0.5, 2**24 + 1, -1, 2**63, Decimal("1.5"), 2**70 + 1, 2**24
+    failed, column = in_any_batches(map(form, numbers), fixed={"a": kind})
+    assert (failed, column.to_pylist()) == ([1, 3, 5], [*map(form, [0.5, -1, 1.5, 2**24])])
 
 
 def test_schema_fixes_the_types():

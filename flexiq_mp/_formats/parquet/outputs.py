@@ -41,8 +41,8 @@ class Column:
     """The values of one key. Without `exact`, `array` gives them back.
 
     Otherwise `exact` is the values or their pickle, since an array makes 1.0 of a 1 beside floats.
-    With `found`, that and `array` are what they settle to by themselves. `refused` names a declared
-    type that they do not fit.
+    With `found`, that and `array` are what they settle to by themselves, and without it `array` has
+    a declared type. `refused` names a declared type that they do not fit.
     """
 
     __slots__ = ("array", "exact", "found", "refused")
@@ -56,8 +56,9 @@ class Column:
     def of(cls, values: list[Any], declared: Declared | None) -> Self:
         column = cls(None, values)
         with contextlib.suppress(MisfitError):  # The writer finds out which rows are at fault.
-            if declared and (array := declared.array(values)) is not None:
-                return cls(array)
+            array, is_blurred = declared.array(values) if declared else (None, False)
+            if array is not None:
+                return cls(array, values if is_blurred else None)
             column.refused = str(declared.type) if declared else ""
             if found := _plain_type_of(values):
                 with contextlib.suppress(UnicodeError):
@@ -73,10 +74,11 @@ class Column:
         return self.exact
 
     def as_declared(self, declared: Declared) -> Any:
-        """Do as `Declared.array`."""
-        if self.exact is None and self.array.type == declared.type:
+        """Return the array that `Declared.array` gives."""
+        is_exact = self.exact is None or (self.array is not None and self.found is None)
+        if is_exact and self.array.type == declared.type:
             return self.array
-        return None if self.refused == str(declared.type) else declared.array(self.values())
+        return None if self.refused == str(declared.type) else declared.array(self.values())[0]
 
     def settle(self) -> tuple[Any, ColumnType]:
         """Return the array and the type that the values need, or raise `MisfitError`."""
@@ -160,7 +162,8 @@ class Outputs(Packed):
             for name, each in self.columns.items()
         }
         table = pa.Table.from_arrays(arrays, [""] * len(arrays))
-        size = size_of_table(table) if len(arrays) == len(columns) else None
+        is_final = all(each.exact is None or each.found for each in self.columns.values())
+        size = size_of_table(table) if is_final else None
         return Outputs, (columns, self.rows, self.bounds, self.keys, to_stream(table), size)
 
     def __len__(self) -> int:
@@ -202,7 +205,7 @@ class Outputs(Packed):
 def _pickled(column: Column) -> Any:
     """Pickle exact values apart, so that the caller loads them only if it needs them."""
     # A time zone may be of the user's own class, which only the run's pickler can handle.
-    is_plain = column.found and "time" not in repr(column.found)
+    is_plain = column.array is not None and "time" not in str(column.array.type)
     return (
         pickle.dumps(column.exact, 5) if is_plain and type(column.exact) is list else column.exact
     )

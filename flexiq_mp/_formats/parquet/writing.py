@@ -151,6 +151,10 @@ class ParquetWriter:
         try:
             for name, column in outputs.columns.items():
                 states[name], arrays[name] = self._fit(name, column)
+                if len(outputs) > 1 and states[name].is_declared < self._state(name).is_declared:
+                    # Values count as the declared type gives them back, up to the first that does
+                    # not fit it. Halving finds that one.
+                    raise _MisfitRowError(None)
             for name in self._required if outputs.rows else ():
                 if name not in arrays or arrays[name].null_count:
                     raise MisfitError("it has no value, and the schema's field is not nullable")
@@ -166,7 +170,7 @@ class ParquetWriter:
         That spares halving where many fail, as with "n/a" among numbers. Types only widen, so they
         would fail in their turn too. If the other values change the type, none is given.
         """
-        if name not in outputs.columns or outputs.keys is not None:
+        if name not in outputs.columns or name not in self._states or outputs.keys is not None:
             return {}
         values = outputs.columns[name].values()
         error_for = functools.cache(functools.partial(misfit_in, name))
@@ -194,7 +198,7 @@ class ParquetWriter:
         is_declared, found = self._state(name)
         if is_declared and (array := column.as_declared(self.declared[name])) is not None:
             try:
-                return _State(True, found and merge(found, type_of(column.values()))), array
+                return _State(True, found and merge(found, type_of(values_of(array)))), array
             except MisfitError:
                 return _State(True), array
         if found is None:
