@@ -147,7 +147,8 @@ def is_number_array(values: object) -> bool:
 
 def members_of(lists: Sequence[Any]) -> Sequence[Any]:
     """Return the members of all these lists. Those of like NumPy vectors stay in one."""
-    if lists and all(map(is_number_array, lists)) and len({each.dtype for each in lists}) == 1:
+    are_alike = all(map(is_number_array, lists)) and len({each.dtype for each in lists}) == 1
+    if are_alike and any(map(len, lists)):  # Empty ones give no type, as among other lists.
         return sys.modules["numpy"].concatenate(lists)  # type: ignore[no-any-return]
     try:
         return list(chain.from_iterable(lists))

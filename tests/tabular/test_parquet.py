@@ -455,6 +455,12 @@ def test_an_integer_that_a_fixed_float_would_round_fails_in_any_batch(kind, form
     assert (failed, column.to_pylist()) == ([1, 3, 5], [*map(form, [0.5, -1, 1.5, 2**24])])
 
 
+def test_an_empty_array_gives_no_type_in_any_batch():
+    save({"n": [0]})
+    failed, column = in_any_batches([np.array([]), np.array([2**60 + 1]), np.array([])])
+    assert (failed, column.to_pylist()) == ([], [[], [2**60 + 1], []])
+
+
 def test_schema_fixes_the_types():
     schema = pa.schema([pa.field("id", pa.uint8(), nullable=False), ("x", pa.float32())])
     results = {"x": 0.1, "id": 1}, {"id": 256}, {"id": 1.5}, {"x": 1}, {"id": 2, "y": 0}, {"id": 3}
