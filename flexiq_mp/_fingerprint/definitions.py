@@ -32,6 +32,7 @@ from flexiq_mp._fingerprint.imports import (
 )
 from flexiq_mp._fingerprint.libraries import (
     WRAPPER_RECORDS,
+    complete_model,
     is_parallel_numba_ufunc,
     library_shape,
     revised_members,
@@ -41,10 +42,12 @@ from flexiq_mp._fingerprint.libraries import (
 from flexiq_mp._fingerprint.plain import CONTAINERS, STRINGS
 from flexiq_mp._fingerprint.relations import relations
 from flexiq_mp._fingerprint.values import is_library_export, qualified_name, value_shape
+from flexiq_mp._pickling.by_value.functions import globals_read
 from flexiq_mp._pickling.by_value.hierarchy import mentions_subclasses
-from flexiq_mp._pickling.by_value.text_globals import globals_in_text
+from flexiq_mp._pickling.by_value.text_globals import globals_in_hints, globals_in_text
 from flexiq_mp._pickling.memmaps import is_outdated
 from flexiq_mp._pickling.origins import attributes, user_file, user_modules
+from flexiq_mp._pickling.registry import SCRIPT_MODULES
 from flexiq_mp.stored import fingerprint_name
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -115,9 +118,14 @@ class CodeShapes:
             return Shape("code", [sha256(summary.listing).digest(), *summary.constants])
         if issubclass(kind, type):
             self._note_file(attributes(sys.modules.get(obj.__module__)))
+            complete_model(obj)
             revised = None if self._is_legacy else revised_members(obj)
             self.differs_from_legacy |= bool(revised)
-            return _class(obj, revised or {})
+            shape = _class(obj, revised or {})
+            if shape.name and obj.__module__ in SCRIPT_MODULES:
+                named = self._in_hints([obj], attributes(sys.modules.get(obj.__module__)))
+                return shape._replace(children=[*shape.children, *named])
+            return shape
         if _is_user_module(obj):
             return self._whole_module(attributes(obj))
         if not callable(obj) and _is_data_type(kind):
@@ -220,7 +228,17 @@ class CodeShapes:
         if mentions_subclasses(code):
             self._listers.append(fn)
         reached = list(self._reached(code, namespace))
+        if any("get_type_hints" in path for path in read(code).paths):
+            values = globals_read(fn).values()
+            reached += self._in_hints([v for v in values if type(v) is FunctionType], namespace)
         return Shape("function", [code, fn.__doc__, _annotations(fn), *captured, *reached])
+
+    def _in_hints(self, owners: list[Any], namespace: dict[str, Any]) -> list[object]:
+        """List the globals that the text annotations of classes or functions name."""
+        hints = [hint for each in owners for hint in (_annotations(each) or {}).values()]
+        names = {} if self._is_legacy else globals_in_hints(hints, namespace)
+        self.differs_from_legacy |= bool(names)
+        return [(name, self._binding(namespace, name)) for name in names]
 
     def _reached(self, code: CodeType, namespace: dict[str, Any]) -> Iterator[object]:
         """Yield the globals that the code reads and the user's modules that it imports."""

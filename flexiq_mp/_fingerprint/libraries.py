@@ -4,6 +4,7 @@ Such a pickle holds an address, a timing or a cache, or else there is no pickle 
 is imported here: types are known by their top-level package and name, or by a base class's.
 """
 
+import contextlib
 import functools
 import gc
 import os
@@ -248,6 +249,18 @@ def _nested_field(field: Any) -> list[Any] | None:
         return None
     named = sys.modules["marshmallow.class_registry"].get_class(field.nested, all=True)
     return [type(field), vars(field), named]
+
+
+def complete_model(cls: Any) -> None:
+    """Resolve a pydantic class's forward references, as its first use would."""
+    if vars(cls).get("__pydantic_complete__") is False and is_user_module(cls.__module__):
+        with contextlib.suppress(Exception):  # Its first use raises this too.
+            if hasattr(cls, "model_rebuild"):
+                cls.model_rebuild(_parent_namespace_depth=0)
+            else:
+                sys.modules["pydantic.dataclasses"].rebuild_dataclass(
+                    cls, _parent_namespace_depth=0
+                )
 
 
 def revised_members(cls: type) -> dict[str, Any] | None:

@@ -22,6 +22,7 @@ from flexiq_mp._pickling.by_value import (
     standard,
     type_forms,
 )
+from flexiq_mp._pickling.by_value.text_globals import globals_in_hints
 from flexiq_mp._pickling.layout import PickleBuffers, SizeLimitReached
 from flexiq_mp._pickling.origins import CachedFunction, attributes, is_user_module
 from flexiq_mp._pickling.random_states import family_of
@@ -152,8 +153,8 @@ class Pickler(pickle.Pickler):
     def _class_by_value(self, cls: type, name: str | None) -> Reduction:
         if self.postponed is not None and cls.__module__ in SCRIPT_MODULES:
             script = attributes(sys.modules.get(cls.__module__))
-            members = vars(cls) | classes.lazy_annotations(cls)
-            named = functions.globals_of_hints(self.registry, cls, members, script)
+            hints = (vars(cls) | classes.lazy_annotations(cls)).get("__annotations__")
+            named = globals_in_hints(hints.values(), script) if type(hints) is dict else {}
             # Most annotations are never evaluated, so what cannot be pickled is left out.
             if sent := {n: v for n, v in named.items() if not pickling_error(self.registry, v)}:
                 self.postponed.append(ReconstructorCall("globals", MAIN, sent))

@@ -102,8 +102,7 @@ class DefinitionRegistry:
         self.type_forms: dict[str, Any] = {}  # by token
         self.type_form_globals: dict[int, Namespace] = {}  # by id, until the form is filled
         self.lists_subclasses = False  # whether any pickled code uses `__subclasses__`
-        # The namespaces in which code looks up any text, by key, manner and local variables.
-        self.lookups: dict[tuple[str, frozenset[str], frozenset[str]], Namespace] = {}
+        self.lookups: dict[tuple[str, Any], Namespace] = {}  # by namespace key and `Lookup`
         self.unsearched: list[object] = []  # pickled code whose texts may name globals
         self.has_placeholders = False  # see `unsent_globals`
         self.item_globals = 0  # how many definitions of them were made or loaded

@@ -16,7 +16,7 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from flexiq_mp._pickling.by_value.functions import globals_read, has_library_globals
-from flexiq_mp._pickling.by_value.text_globals import READER_FILE
+from flexiq_mp._pickling.item_globals import READER_FILE
 from flexiq_mp._pickling.pickler import is_importable
 from flexiq_mp._pickling.random_states import family_of
 from flexiq_mp._pickling.snapshots import SCALARS

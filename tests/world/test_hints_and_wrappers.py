@@ -164,3 +164,51 @@ def test_an_object_whose_getattr_needs_its_state(project):
         same(lambda each: each.rate * options.rate, [Options(rate=3), Slotted(rate=4)])
         """
     )
+
+
+def test_a_workflow_sees_a_change_in_a_class_that_only_an_annotation_names(project):
+    project(
+        """
+        import typing
+        class Order:
+            line: "Line"
+        class Line: size = 1
+        flow = fq.Workflow("flow")
+        flow.step("a", lambda: typing.get_type_hints(Order)["line"].size)
+        with fq.Executor(workers=1, store="runs.db") as pool:
+            run = lambda: pool.submit_workflow(flow, run_id="r").result()
+            assert run() == run() == 1
+            Line.size = 2
+            assert "class Line changed" in refusal(run)
+        """
+    )
+
+
+def test_using_a_pydantic_model_does_not_change_it(project):
+    pytest.importorskip("pydantic")
+    project(
+        """
+        import pydantic
+        class Order(pydantic.BaseModel):
+            line: "Line"
+        @pydantic.dataclasses.dataclass
+        class Box:
+            line: "Line"
+        class Line(pydantic.BaseModel):
+            count: int = 1
+        for _ in range(2):
+            same(lambda x: Order(line={}).line.count + Box({}).line.count, run_id="r")
+        """
+    )
+
+
+def test_an_annotation_does_not_send_a_variable_that_is_no_type(project, tmp_path):
+    project(
+        """
+        date = "hunter" + str(2)
+        class Row:
+            day: "date | None" = None
+        same(lambda x: Row.day, run_id="r", store="store/runs.db")
+        """
+    )
+    assert b"hunter2" not in stored(tmp_path)

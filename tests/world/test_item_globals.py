@@ -34,6 +34,13 @@ def run(text):
     exec(text, globals(), found := {})
     return found
 same(run, ["y = w"])
+same(lambda text, clean=str.strip: eval(clean(text)), [" w"])
+same(lambda text: eval(text if text else "0"), ["w"])
+def or_default(name):
+    if not name:
+        name = "nothing"
+    return globals().get(name)
+same(or_default, ["w"])
 """
     )
 
@@ -77,6 +84,7 @@ def test_pandas_queries_and_columns_of_text(project):
         import pandas as pd
         frame, limit, a = pd.DataFrame({"a": [1, 2, 3]}), 1, "not the column"
         same(lambda text: len(frame.query(text)), ["a > @limit", "a > 2"])
+        same(lambda text: len(frame.query(text)), ["not a > @limit or `a` in [3]"])
         rules = pd.DataFrame({"rule": ["limit + 1", "limit * 5"]})
         assert fq.apply(lambda row: eval(row["rule"]), rules, workers=1).tolist() == [2, 5]
         eval_one = lambda text: eval(text)
@@ -160,9 +168,8 @@ def test_other_globals_are_not_stored(project, tmp_path):
             same(task, [item], run_id=f"r{number}", store="store/runs.db")
         """
     )
-    stored = b"".join(path.read_bytes() for path in tmp_path.glob("store/**/*") if path.is_file())
-    assert b"x + w" in stored
-    assert b"hunter2" not in stored
+    assert b"x + w" in stored(tmp_path)
+    assert b"hunter2" not in stored(tmp_path)
 
 
 @pytest.mark.parametrize("others", [0, 2_100])
@@ -218,3 +225,86 @@ def test_a_retry_with_a_function_takes_the_new_global(project):
         assert fq.last_run().retry(task).result() == [1]
         """
     )
+
+
+# Tasks that look text up, or seem to, but never the word of their item.
+BYSTANDERS = """
+import math, pandas
+class Index:
+    def query(self, text): return len(text)
+class Slotted:
+    __slots__ = "name", "word"
+    def __init__(self, name, word): self.name, self.word = name, word
+def op_a(word): return word
+def assign(word): globals()["_" + word] = globals()[word + "_"] = 1
+def assign_whole(word):
+    if word.isupper(): globals()[word] = 1
+def named_first(row):
+    text = row.get("tags").strip()
+    return eval(text)
+words = ["notes", "later", *map("word{}".format, range(2_100))]
+for number, (task, items) in enumerate([
+    (lambda text: Index().query(text), [f"hello @{word}" for word in words]),
+    (assign, words[:2]),
+    (assign_whole, words),
+    (lambda word: globals().update(k=1), words),
+    (lambda word: sys.modules["math"].sqrt(len(word)), words),
+    (lambda pair: globals()["op_" + pair[0]](pair[1]), [("a", word) for word in words]),
+    (lambda pair: globals()[pair[0]](pair[1]), [("op_a", word) for word in words]),
+    (lambda job: globals()[job.name](job.word), [Slotted("op_a", word) for word in words]),
+    (lambda row: eval(row["tags"]), [{"tags": "op_a(1)", "word": word} for word in words]),
+    (named_first, [{"tags": " op_a(1)", "word": word} for word in words]),
+]):
+    same(task, items, run_id=f"r{number}", store="store/runs.db")
+"""
+
+
+def stored(folder):
+    return b"".join(path.read_bytes() for path in folder.glob("store/**/*") if path.is_file())
+
+
+def test_text_that_is_never_looked_up_names_no_global(project, tmp_path):
+    project(f"notes = 'hunter' + str(2)\n{BYSTANDERS}")
+    project(f"notes = later = 1\n{BYSTANDERS}")
+    assert b"hunter2" not in stored(tmp_path)
+
+
+def test_only_the_column_that_is_evaluated_names_globals(project, tmp_path):
+    project(
+        """
+        import pandas as pd
+        w, notes = 2, "hunter" + str(2)
+        rows = pd.DataFrame({"rule": ["w + 1"], "word": ["notes"]})
+        options = dict(workers=1, run_id="r", store="store/runs.db")
+        assert fq.apply(lambda row: eval(row["rule"]), rows, **options).tolist() == [3]
+        """
+    )
+    assert b"hunter2" not in stored(tmp_path)
+
+
+def test_a_parameter_of_constant_sql_names_no_frame(project, tmp_path):
+    pytest.importorskip("duckdb")
+    project(
+        """
+        import duckdb, pandas
+        sales = pandas.DataFrame({"a": ["hunter" + str(2)]})
+        def task(text):
+            sql = "select length(?)"
+            return duckdb.execute(sql, [text]).fetchall()
+        same(task, ["sales", "far from sales"], run_id="r", store="store/runs.db")
+        """
+    )
+    assert b"hunter2" not in stored(tmp_path)
+
+
+def test_an_item_cannot_send_a_secret(project, tmp_path):
+    project(
+        """
+        password, url = "hunter" + str(2), "mysql://me:hunter%d@host" % 2
+        get = lambda name: globals().get(name)
+        for name in "password", "url":
+            call = lambda: same(get, [name], run_id=name, store="store/runs.db")
+            assert f"global {name!r}" in refusal(call)
+        """
+    )
+    assert b"hunter2" not in stored(tmp_path)

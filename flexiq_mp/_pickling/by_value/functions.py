@@ -14,13 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flexiq_mp._pickling import lazy_imports
 from flexiq_mp._pickling.by_value import hierarchy, unsent_globals
-from flexiq_mp._pickling.by_value.text_globals import (
-    globals_in_hints,
-    globals_in_text,
-    is_by_library,
-    lookups_of,
-    reader_of,
-)
+from flexiq_mp._pickling.by_value.lookups import WITH_PLACEHOLDERS, lookups_of
+from flexiq_mp._pickling.by_value.text_globals import globals_in_hints, globals_in_text
 from flexiq_mp._pickling.origins import is_user_module, user_file
 from flexiq_mp._pickling.reconstructors import (
     ReconstructorCall,
@@ -260,7 +255,7 @@ def reduce_function(
     values = globals_read(function) if key else {}
     if "get_type_hints" in analysis.names:
         for each in [v for v in values.values() if type(v) is FunctionType]:
-            values |= globals_of_hints(registry, each, _attributes_of(each), namespace)
+            values |= globals_in_hints(_attributes_of(each)["__annotations__"].values(), namespace)
     if key and namespace.get(function.__name__) is function:
         values[function.__name__] = function  # so that a task's own pickle calls find it
     if key and namespace.get("__package__"):
@@ -279,25 +274,14 @@ def reduce_function(
     )
 
 
-def globals_of_hints(
-    registry: DefinitionRegistry, owner: Any, attributes: Namespace, namespace: Namespace
-) -> Namespace:
-    """Give the globals that a class or function names in annotations that are still text."""
-    hints = attributes.get("__annotations__")
-    names = globals_in_hints(hints.values(), namespace) if type(hints) is dict else []
-    if names and registry.is_durable and not registry.is_worker:
-        registry.user_code[f"the annotations of {owner.__qualname__}"] = reader_of(names, namespace)
-    return {name: namespace[name] for name in names}
-
-
 def _note_lookups(
     function: FunctionType, registry: DefinitionRegistry, key: str, values: Namespace
 ) -> list[ReconstructorCall]:
     """Record how a function looks up text, and make the call for the placeholders it needs."""
     namespace, is_open = function.__globals__, False
-    for used, hidden in lookups_of(function.__code__, namespace, values.values()):
-        registry.lookups[key, used, hidden] = namespace
-        is_open |= not is_by_library(used)
+    for lookup in lookups_of(function.__code__, namespace, values):
+        registry.lookups[key, lookup] = namespace
+        is_open |= lookup[0] in WITH_PLACEHOLDERS
     return [unsent_globals.placeholders(key, namespace)] if is_open else []
 
 

@@ -46,7 +46,8 @@ def _error(placeholder: Unsent) -> UnsentGlobalUsed:
     name = object.__getattribute__(placeholder, "name")
     return UnsentGlobalUsed(
         f"the task looked up the global {name!r}, which was not sent to the worker. A global is"
-        " sent if it can be pickled, and the function or an item in memory has its whole name."
+        " sent if it can be pickled, and the function has its whole name, or an item in memory"
+        " has and it does not look like a secret."
         f" Name it in the function, for example in a dict such as {{{name!r}: {name}}}"
     )
 
