@@ -11,7 +11,6 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 from flexiq_mp._fingerprint import tables, units
@@ -77,34 +76,6 @@ def is_parallel_numba_ufunc(obj: Any) -> bool:
 def _global_generator(module: str, name: str) -> _Content:
     """Make a rule that counts a module's global generator by name. Tasks never see its state."""
     return lambda obj: [module, name] if obj is getattr(sys.modules[module], name) else None
-
-
-def _python_generator(generator: Any) -> list[Any] | None:
-    """Count the global generator by name, and Faker's too while it has no seed and no draws."""
-    if generator is getattr(sys.modules.get("faker.generator"), "random", None):
-        return ["faker"] if _is_unseeded(generator) else None
-    return _global_generator("random", "_inst")(generator)
-
-
-def _is_unseeded(generator: Any) -> bool:
-    """Whether a `random.Random` still has the state that it took from the operating system.
-
-    Nothing records a call of `seed`, so this undoes the two passes of the Mersenne Twister's
-    `init_by_array`. They repeat a seed to fill 624 words, and the system's words do not repeat.
-    """
-    *words, position = generator.getstate()[1]
-    if (words[0], position) != (1 << 31, 624):
-        return False
-
-    def mix(word: int, factor: int) -> int:
-        return (word ^ word >> 30) * factor
-
-    start = [19650218]
-    for i in range(1, 624):
-        start.append((mix(start[-1], 1812433253) + i) % 2**32)
-    first = {i: ((words[i] + i) ^ mix(words[i - 1], 1566083941)) % 2**32 for i in range(3, 624)}
-    seed = [(first[i] - (start[i] ^ mix(first[i - 1], 1664525))) % 2**32 for i in range(4, 624)]
-    return len(set(pairwise(seed))) == len(seed) - 1
 
 
 def _c_function(function: Any) -> list[Any]:
@@ -226,11 +197,18 @@ def _neighbors_tree(tree: Any) -> list[Any]:
     return [type(tree), *state[:7], *(state[11:] if state[7:11] == counters else state[7:])]
 
 
-def _fragment(fragment: Any) -> list[Any] | None:
-    """Describe a Parquet fragment. Once read, it lists all its row groups in place of None."""
-    build, (*source, groups) = fragment.__reduce__()
-    is_whole = groups is not None and groups == list(range(fragment.metadata.num_row_groups))
-    return [build, *source, None if is_whole else groups]
+def _fragment(fragment: Any) -> list[Any]:
+    """Describe a part of an Arrow dataset, with its file's state, as only native code opens that.
+
+    Once read, one of Parquet lists all its row groups in place of None.
+    """
+    build, (*source, last) = fragment.__reduce__()
+    is_whole = type(last) is list and last == list(range(fragment.metadata.num_row_groups))
+    state = None
+    if getattr(fragment.filesystem, "type_name", None) == "local":
+        found = fragment.filesystem.get_file_info(fragment.path)
+        state = found.size, found.mtime_ns
+    return [build, *source, None if is_whole else last, state]
 
 
 def _check_functions(dispatcher: Any) -> list[Any]:
@@ -327,11 +305,11 @@ _RULES: dict[str, _Content] = {
     "polars.Series": lambda series: [type(series), series.name, *tables.polars_column(series)],
     "pyarrow.Array": tables.arrow_column,
     "pyarrow.ChunkedArray": lambda column: ["chunked", *tables.arrow_column(column)],
-    "pyarrow.ParquetFileFragment": _fragment,
+    "pyarrow.FileFragment": _fragment,
     "pyarrow.RecordBatch": _fields("schema", "num_rows", "columns"),
     "pyarrow.Table": _fields("schema", "num_rows", "columns"),
     "pydantic.NamespacesTuple": _fields("locals"),
-    "random.Random": _python_generator,
+    "random.Random": _global_generator("random", "_inst"),
     "ratelimit.RateLimitDecorator": _state_without("last_reset", "num_calls"),
     "rpds.HashTrieMap": lambda mapping: sorted(mapping.items(), key=lambda pair: repr(pair[0])),
     "rpds.HashTrieSet": lambda members: [frozenset(members)],

@@ -13,6 +13,10 @@ RERUN = """
         print(error)
 """
 
+PARQUET = """import os, pyarrow.parquet
+if not os.path.exists('a.parquet'):
+    pyarrow.parquet.write_table(pyarrow.table({'a': [1, 2]}), 'a.parquet', row_group_size=1)
+"""
 # By the library: a module in which K stands for a setting, and what its task returns.
 USES = {
     "babel": ("locale = babel.Locale(['en', 'de'][K])", "locale.months['format']['wide'][x]"),
@@ -42,9 +46,7 @@ USES = {
         "(x * units.kilopace).to_base_units().to('mile').magnitude",
     ),
     "pyarrow.dataset": (
-        "import pyarrow.parquet\n"
-        "pyarrow.parquet.write_table(pyarrow.table({'a': [1, 2]}), 'K.parquet')\n"
-        "rows = pyarrow.dataset.dataset('K.parquet')",
+        PARQUET + "rows = pyarrow.dataset.dataset(['a.parquet'] * (1 + K))",
         "rows.count_rows(filter=pyarrow.dataset.field('a') > x)",
     ),
     "ratelimit": ("@ratelimit.limits(calls=1K, period=900)\ndef f(x): return x", "f(x)"),
@@ -82,13 +84,14 @@ PINT = "u = pint.UnitRegistry()\n"
 CONTEXT = PINT + "c = pint.Context('c')\nc.redefine('mile = 1K * m')\nu.add_context(c)\n"
 # The library, a module in which K stands for a setting, and an expression for its task.
 EDITS = {
-    "locale": ("faker", "fake = faker.Faker(['en_US', 'de_DE'][K])", "fake.name()"),
+    "locale": (
+        "faker",
+        "fake = faker.Faker(['en_US', 'de_DE'][K])\nfaker.Faker.seed(0)",
+        "fake.name()",
+    ),
     "shared seed": ("faker", FAKER + "faker.Faker.seed(K)", "fake.name()"),
     "own seed": ("faker", FAKER + "fake.seed_instance(K)", "fake.name()"),
-    "unrecorded seed": ("faker", FAKER + "fake.random.seed(K)", "fake.name()"),
-    "text as seed": ("faker", FAKER + "fake.random.seed('K' * 999)", "fake.name()"),
     "seed and draw": ("faker", FAKER + "fake.random.seed(K)\nfake.name()", "fake.name()"),
-    "seed or none": ("faker", FAKER + "if K: fake.random.seed(1)", "fake.name()"),
     "prefix": ("pint", PINT + "u.define('lots- = 1K')", "u('lotsmeter').to('m')"),
     "system": ("pint", PINT + "u.default_system = ['mks', 'cgs'][K]", "u('m').to_base_units()"),
     "quantity": ("pint", PINT + "u.define('pace = 1K * m')\nq = u('pace')", "q.to('m')"),
@@ -124,11 +127,16 @@ EDITS = {
     ),
     "row groups": (
         "pyarrow.dataset",
-        "import pyarrow.parquet\n"
-        "pyarrow.parquet.write_table(pyarrow.table({'a': [1, 2]}), 'a.parquet', row_group_size=1)\n"
-        "[whole] = pyarrow.dataset.dataset('a.parquet').get_fragments()\n"
+        PARQUET + "[whole] = pyarrow.dataset.dataset('a.parquet').get_fragments()\n"
         "part = whole.subset(row_group_ids=[0]) if K else whole",
         "part.count_rows()",
+    ),
+    "file of a dataset": (
+        "pyarrow.dataset",
+        "import os\n"
+        "if not os.path.exists('K'): open('K', 'w').close(); open('a.csv', 'w').write('a\\n1K')\n"
+        "rows = pyarrow.dataset.dataset('a.csv', format='csv')",
+        "rows.to_table().to_pylist()",
     ),
     "given cache": ("toolz", "f = toolz.memoize(lambda x: x, cache={1: K})", "f(x)"),
     "link of an earlier text": (
