@@ -30,7 +30,7 @@ from flexiq_mp._pickling.watch import Watch
 from flexiq_mp._runs.environment import current_environment, current_settings
 from flexiq_mp._worker.calls import call_after, call_with
 from flexiq_mp._world.capture import CallerSerializer
-from flexiq_mp._world.settings import CACHED_RESULTS, CACHED_RESULTS_FACT
+from flexiq_mp._world.settings import CACHED_RESULTS, CACHED_RESULTS_FACT, LIBRARY_VALUES_FACT
 from flexiq_mp._world.watch import WorldWatch
 from flexiq_mp.errors import SerializationError
 
@@ -207,6 +207,8 @@ class FunctionCache:
         self.has_grown = False
         given = self._context.facts.get(CACHED_RESULTS_FACT, {})
         has_all = not self._world.cached or given.keys() == CACHED_RESULTS.keys()
+        if libraries := self._world.libraries:
+            has_all &= libraries.tokens <= self._context.facts.get(LIBRARY_VALUES_FACT, {}).keys()
         # Not for ever, since another thread may keep changing a result.
         _missed_results = 0 if has_all else _missed_results + 1
         is_missing = 0 < _missed_results <= _MIN_VOLATILE_CHANGES

@@ -147,7 +147,8 @@ class Pickler(pickle.Pickler):
         if self._is_imported(cls):
             return NotImplemented
         if hierarchy.is_native(cls):
-            return standard.reduce_as_global("types", cls)
+            reduction = standard.reduce_as_global("types", cls)
+            return standard.reduce_if_replaced(cls) if reduction is NotImplemented else reduction
         return self._by_name(cls, name_of(cls)) or self._class_by_value(cls, None)
 
     def _class_by_value(self, cls: type, name: str | None) -> Reduction:

@@ -23,6 +23,7 @@ from flexiq_mp._pickling.layout import have_same_bytes
 from flexiq_mp._pickling.packed import contents_of
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._world.capture import OPTIONAL
+from flexiq_mp._world.parts import LIBRARY_VALUE
 
 
 def in_fingerprints(
@@ -34,6 +35,7 @@ def in_fingerprints(
         before, now = old.get(section, {}), new.get(section, {})
         if section == WORLD:
             before, now = _without_optional(before, now), _without_optional(now, before)
+            before, now = (before, now) if is_legacy else _without_unchanged(before, now)
         kind, colon, step = section.partition(":")
         is_step = bool(step) and kind + colon in (CODE, ARGUMENTS)
         if is_step and not (before and now):
@@ -104,6 +106,22 @@ def _without_optional(parts: Mapping[str, str], other: Mapping[str, str]) -> dic
         for name, digest in parts.items()
         if name in other or name[0] != OPTIONAL
     }
+
+
+def _without_unchanged(*worlds: Mapping[str, str]) -> list[Mapping[str, str]]:
+    """Leave out a library's value that only one of two worlds has, if nobody has changed it."""
+    one, other = worlds
+    alone = {
+        name.removeprefix(LIBRARY_VALUE): one.get(name) or other[name]
+        for name in one.keys() ^ other.keys()
+        if name.startswith(LIBRARY_VALUE)
+    }
+    if not alone:
+        return [*worlds]
+    from flexiq_mp._world.pristine import unchanged_among
+
+    unchanged = {LIBRARY_VALUE + name for name in unchanged_among(alone)}
+    return [{k: v for k, v in world.items() if k not in unchanged} for world in worlds]
 
 
 def _is_input(section: str, change: str) -> bool:

@@ -35,6 +35,8 @@ def current_environment(
     facts = changes_in(LOCAL_TABLE)
     if CACHED_RESULTS:
         facts[CACHED_RESULTS_FACT] = dict(CACHED_RESULTS)
+    if world_settings.LIBRARY_VALUES:
+        facts[world_settings.LIBRARY_VALUES_FACT] = dict(world_settings.LIBRARY_VALUES)
     if not is_own_call:  # The run's modules are not to read this command line.
         facts["process"] = {k: v for k, v in facts["process"].items() if k != "argv"}
     environment, logs = world_settings.current_environment(), _log_settings()

@@ -125,6 +125,7 @@ class WorkerEnvironment:
                     world,
                     serializer.registry,
                     self._context.environment,
+                    self._context.facts.get(settings.LIBRARY_VALUES_FACT, {}),
                     is_used=self._has_run_tasks,
                 )
         if world.results or self._worker_results:

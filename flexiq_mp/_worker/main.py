@@ -211,6 +211,8 @@ class MessageHandler:
         if initializer is not None and identity not in self._initialized:
             serializer = Serializer.worker(run.definitions.get)
             self._environment.install(serializer)
+            if self._environment.has_stale_memos():
+                return {}
             with self._environment.loading():
                 calls = list(serializer.load(initializer))
                 calls[::2] = map(as_initializer, calls[::2])

@@ -7,7 +7,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Collection, Iterable, Set
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from flexiq_mp._model.payloads import Payload
@@ -23,9 +23,8 @@ from flexiq_mp.errors import SerializationError
 
 if TYPE_CHECKING:
     from flexiq_mp._world.cached_results import CallerResults
+    from flexiq_mp._world.library_values import LibraryValues
     from flexiq_mp._world.reach import Reach
-    from flexiq_mp._world.setters import Change
-    from flexiq_mp._world.variables import VariableWriter
 
 # A part of a fingerprint with this mark is compared only if both runs have it.
 OPTIONAL = "?"
@@ -95,6 +94,7 @@ class World:
         self.cached: dict[Any, CallerResults] = {}  # by function
         self.packages: set[str] = set()  # of all that was met
         self.sources: dict[str, ModuleSource] = {}
+        self.libraries: LibraryValues | None = None  # if the user's code may change any
         registry.met = self.met
         self._registry = registry
         self._sends_all_modules = sends_all_modules
@@ -109,8 +109,6 @@ class World:
         self._given: set[CodeType] = set()  # of the functions that the call's own pickles hold
         self._arguments: dict[Place, str] = {}
         self._run_token = ""
-        self._changes: list[Change] = []  # to libraries, that tasks are not yet known to use
-        self._in_libraries: set[Place] = set()  # the variables that come from those changes
 
     def take(self) -> dict[str, Payload]:
         """The definitions for all that is new since the last call."""
@@ -121,9 +119,10 @@ class World:
         if self._is_first:
             part.settings.update({n: self._pickle(n, each) for n, each in self.settings.items()})
             part.plugins.extend(sorted(filter(sys.modules.get, settings.ALL_PLUGINS)))
-            self._changes = list(library_changes.find())
-            found = (place for each in self._changes for place in each.places)
-            part.libraries.update((p, False) for p in found if not library_changes.is_unchanged(p))
+            if library_changes.find():
+                from flexiq_mp._world.library_values import LibraryValues
+
+                self.libraries = LibraryValues(self._registry, part)
         if self._may_reach_modules():
             self._given.update(each.__code__ for each in self.met if type(each) is FunctionType)
             large = self._add_variables(part)
@@ -174,7 +173,8 @@ class World:
     def fingerprint(self, libraries: Collection[str]) -> dict[str, str]:
         """Digests of what code that uses these packages depends on, beyond its own fingerprint."""
         of_modules = self._fingerprint_of_modules() | self._fingerprint_of_cached_results()
-        of_modules |= self._fingerprint_of_unsent() | self._fingerprint_of_libraries()
+        of_modules |= self._fingerprint_of_unsent()
+        of_modules |= self.libraries.fingerprint() if self.libraries else {}
         return self.fingerprint_of_settings(libraries) | of_modules
 
     def fingerprint_of_settings(self, libraries: Collection[str]) -> dict[str, str]:
@@ -234,12 +234,6 @@ class World:
             if source.is_used
         }
 
-    def _fingerprint_of_libraries(self) -> dict[str, str]:
-        from flexiq_mp._fingerprint.digests import fingerprint
-
-        values = {places.name_of(place): self.variables[place] for place in self._in_libraries}
-        return {f"+value {n}": "".join(fingerprint(values[n], "").values()) for n in sorted(values)}
-
     def _fingerprint_of_unsent(self) -> dict[str, str]:
         """Digests of the source that makes each variable which cannot be pickled, or not whole."""
         if not self._unsent:
@@ -293,19 +287,11 @@ class World:
 
     def _may_reach_modules(self) -> bool:
         has_users_code = not all(map(_is_librarys, self.met))
-        return has_users_code or (self._is_first and self._sends_all_modules) or any(self._used())
+        return has_users_code or (self._is_first and self._sends_all_modules) or self._has_changes()
 
-    def _used(self) -> list[Change]:
-        """The changes to libraries that tasks use, or that those have imported."""
-        if not self._changes:
-            return []
-        packages = set(self.packages)
-        if reach := self._reach:
-            names = [statement.module for statement, _ in reach.imports]
-            names += [base.__module__ for cls in reach.classes for base in cls.__mro__]
-            packages.update(str(name).partition(".")[0] for name in names)
-        used = library_changes.packages_behind(packages)
-        return [each for each in self._changes if places.package_of(each.places[0]) in used]
+    def _has_changes(self) -> bool:
+        """Whether tasks use a library with a change that they are yet to be given."""
+        return bool(self.libraries and self.libraries.due(self.packages, self._reach))
 
     def _add_variables(self, part: Part) -> dict[str, Payload]:
         """Add the variables that what was met can reach. Gives the large ones' definitions."""
@@ -313,7 +299,7 @@ class World:
 
         reach = self._reach = self._reach or Reach()
         writer = None
-        while self.met or reach.variables or self._used():
+        while self.met or reach.variables or self._has_changes():
             # Functions first: they tell which of a module's variables are read.
             met, self.met[:] = sorted(self.met, key=lambda obj: not callable(obj)), []
             self._note_packages(met)
@@ -328,8 +314,7 @@ class World:
                 named = self._registry.named.values()
                 reach.add_subclasses(each for each in named if isinstance(each, type))
             found, reach.variables = reach.variables, {}
-            used = self._used()
-            if (found or used) and writer is None:
+            if (found or self._has_changes()) and writer is None:
                 from flexiq_mp._world.secrets import current_secrets
                 from flexiq_mp._world.variables import VariableWriter
 
@@ -338,13 +323,15 @@ class World:
                 assert writer
                 self.variables[place] = value
                 writer.add(place, value, is_patch=place in reach.patches)
-            for change in used:
-                assert writer
-                self._add_change(change, writer, part)
+            if writer and self.libraries and not self.met:  # All the code of tasks is known now.
+                self.libraries.take(self.packages, reach, writer, part)
         if writer is None:
             return {}
         part.variables.extend(writer.finish(reach.code))
         self._digests |= writer.digests
+        if self.libraries:
+            self._digests |= self.libraries.finish(part)
+            self.variables |= self.libraries.values
         part.outlines.extend(writer.outlines)
         part.unsent.extend(writer.describe_unsent([code for _, code in reach.code]))
         partial = {each.place[:2] for each in part.unsent}
@@ -352,21 +339,6 @@ class World:
         partial |= {place[:2] for each in part.variables if each.secrets for place in each.places}
         self._whole |= {p for each in part.variables for p in each.places if p[:2] not in partial}
         return writer.large
-
-    def _add_change(self, change: Change, writer: VariableWriter, part: Part) -> None:
-        """Add those of a change's variables that may differ in a worker, and are not there yet."""
-        assert self._reach
-        self._changes.remove(change)
-        values = {}
-        for place in change.places:
-            if not (library_changes.is_unchanged(place) or place in self.variables):
-                values[place] = places.get(place)
-            elif isinstance(owner := places.get(place[:-1]), type | ModuleType):
-                self._reach.bound[place] = vars(owner).get(place[-1])  # for futures to watch
-        if writer.add_together(values, is_direct=change.is_direct):
-            self.variables |= values
-            self._in_libraries.update(values)
-            part.libraries.update(dict.fromkeys(values, True))
 
     def _add_arguments(self, part: Part) -> None:
         """Add what has changed about the arguments from which tasks may fill memos."""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import import_module
 from types import FunctionType
 from typing import Any
 
 from flexiq_mp._model.payloads import Payload
 from flexiq_mp._pickling import module_objects
+from flexiq_mp._pickling.by_value import standard
 from flexiq_mp._pickling.initializer import state_of
 from flexiq_mp._pickling.layout import PickleBuffers, open_payload
 from flexiq_mp._pickling.origins import CachedFunction, attributes, user_modules
@@ -19,11 +20,11 @@ from flexiq_mp._pickling.registry import DefinitionRegistry
 from flexiq_mp._world import places, unsent
 from flexiq_mp._world.caches import FunctionCaches
 from flexiq_mp._world.memos import Inputs, Memos
-from flexiq_mp._world.parts import Outline, Part, Place, Variables
+from flexiq_mp._world.parts import LOCAL, Outline, Part, Place, Variables, short_checksum
 from flexiq_mp._world.places import MISSING
 from flexiq_mp._world.secrets import current_secrets, mask_of
 from flexiq_mp._world.settings import current_environment
-from flexiq_mp._world.variables import globals_assigned, try_pickle
+from flexiq_mp._world.variables import VariablePickler, globals_assigned, try_pickle
 
 _MAX_EMPTY_BYTES = 256  # of the pickle of an empty container
 
@@ -50,22 +51,35 @@ class Installer:
         places.call_listeners.append(lambda place: self._caches.clear_readers_of([place]))
 
     def install(
-        self, world: Part, registry: DefinitionRegistry, environment: object, *, is_used: bool
+        self,
+        world: Part,
+        registry: DefinitionRegistry,
+        environment: object,
+        local: Mapping[Any, bytes],
+        *,
+        is_used: bool,
     ) -> list[Place]:
         """Assign the world's variables. Gives the places that are known to differ even so.
 
-        `environment` is the caller's, without what this worker's imports have added.
+        `environment` is the caller's, without what this worker's imports have added. `local` has
+        the pickles that are not stored, by their tokens.
         """
         changed = set(places.assigned_by_calls)
         while places.assigned_by_calls:
             self._note(places.assigned_by_calls.pop(), MISSING)
         changed.update(self._follow_clearings(world.clearings))
         wanted = {place: each for each in world.variables for place in each.places}
-        self.memos.are_stale |= not self._in_libraries.keys() <= world.libraries.keys()
+        if self._in_libraries and not self._keeps_library_changes(world):
+            self.memos.are_stale = True
+            return []
+        lacking: list[Place] = []
         if any(world.libraries.values()):
             own = [each for each in world.variables if any(map(world.libraries.get, each.places))]
-            changed |= self._change_libraries(world._replace(variables=own), registry, is_used)
             world = world._replace(variables=[each for each in world.variables if each not in own])
+            own = [each._replace(data=local.get(each.data, each.data)) for each in own]
+            given = world._replace(variables=[e for e in own if not _is_lacking(e)], outlines=[])
+            changed |= self._change_libraries(given, registry, is_used)
+            lacking = [p for e in own if _is_lacking(e) and _differs(e, registry) for p in e.places]
         for place in self._unpatched.keys() - wanted.keys():
             changed.add(place)
             places.put(place, self._unpatched.pop(place))
@@ -87,7 +101,7 @@ class Installer:
         self.memos.check(self._inputs(wanted, environment))
         self.memos.check_arguments(world.arguments)
         differing = [each.place for each in world.unsent if unsent.differs(each)]
-        differing += self._unloadable.intersection(wanted)
+        differing += [*self._unloadable.intersection(wanted), *lacking]
         # Of a container and its parts, only the container.
         return [
             place
@@ -104,22 +118,27 @@ class Installer:
         A library may have derived anything from a value. So one that tasks have used is not
         changed again, and the worker is replaced.
         """
-        world = world._replace(outlines=[])
         marks = {place: _mark(each) for each in world.variables for place in each.places}
         in_use = {place for place in marks if is_used and places.package_of(place) in sys.modules}
-        _import_all(place[0] for place in marks)
-        assigned = self._assign_all(world, registry)
+        assigned: set[Place] = set()
+        # The user's modules come first, as their import may change the same variables. One that
+        # fails without the values has another turn.
+        for is_retry in False, True:
+            if is_retry and not _unimported(world):
+                break
+            if unimported := _unimported(world):
+                for place in marks:
+                    self._note(place, MISSING)
+            _import_all([*unimported, *(place[0] for place in marks)])
+            assigned |= self._assign_all(world, registry)
         changed = {place for place in assigned if self._in_libraries.get(place) != marks[place]}
         self.memos.are_stale |= not changed.isdisjoint(in_use)
-        # The user's modules may need the values to be imported, and may then change them.
-        used = [name for name, source in world.sources.items() if source.is_used & source.is_loaded]
-        if not sys.modules.keys() >= set(used):
-            _import_all(used)
-            for place in marks:
-                self._note(place, MISSING)
-            assigned |= self._assign_all(world, registry)
         self._in_libraries |= {place: marks[place] for place in assigned & world.libraries.keys()}
         return changed
+
+    def _keeps_library_changes(self, world: Part) -> bool:
+        """Whether the caller still has those made here, and no import is yet to meet them."""
+        return self._in_libraries.keys() <= world.libraries.keys() and not _unimported(world)
 
     def has_filled(self, world: Part, registry: DefinitionRegistry) -> bool:
         """Whether tasks have put a value in a variable that is empty or None in the caller."""
@@ -252,7 +271,7 @@ class Installer:
         if not variables.is_per_run:
             own = [places.get(place) for place in variables.places]
             pickler = None if any(each is MISSING for each in own) else try_pickle(registry, own)
-            if pickler and pickler.digest in (variables.data, payload.data):
+            if pickler and (pickler.digest == variables.data or _is_pickle(payload, pickler)):
                 return None
         with contextlib.suppress(*PICKLING_ERRORS):
             generators = registry.streams.loads
@@ -274,6 +293,8 @@ class Installer:
                 for key, entry in own.items()
                 if (_is_copy(value[key], entry) if key in value else is_again)
             }
+        if is_in_library and len(place) == 2:
+            standard.replaced.setdefault(place, own)
         # No world mentions a function or class that is as its module defines it.
         if not is_in_library and (hasattr(type(own), "__get__") or isinstance(own, type)):
             self._unpatched.setdefault(place, own)
@@ -303,6 +324,27 @@ class Installer:
             return []
         # The worker has yet to make its connection, so a flag such as `is_open` must stay its own.
         return [(*place, (key,)) for key, value in own.items() if type(value) is bool]
+
+
+def _unimported(world: Part) -> list[str]:
+    """The user's modules that the caller has and tasks use, and that are not imported here."""
+    used = (name for name, source in world.sources.items() if source.is_used and source.is_loaded)
+    return [name for name in used if name not in sys.modules]
+
+
+def _is_pickle(payload: Payload, pickler: VariablePickler) -> bool:
+    return len(payload.data) == pickler.sink.size and payload.data == pickler.data
+
+
+def _is_lacking(variables: Variables) -> bool:
+    return isinstance(variables.data, str) and variables.data.startswith(LOCAL)
+
+
+def _differs(lacking: Variables, registry: DefinitionRegistry) -> bool:
+    """Whether this process's own values are not those that a token stands for."""
+    _import_all(place[0] for place in lacking.places)
+    pickler = try_pickle(registry, [places.get(place) for place in lacking.places])
+    return not (pickler and str(lacking.data).endswith(short_checksum(pickler.data)))
 
 
 def _is_copy(value: Any, own: Any) -> bool:

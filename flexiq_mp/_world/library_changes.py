@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ _STATEMENT = re.compile(
     rf"[\n:;][ \t]*(?:del |with |@)?({_NAME}) ?(?:([\[(]|[-+|&*]=)|=(?!=)(?: ?({_NAME})$)?)",
     re.MULTILINE,
 )
+_ONE_OF_TARGETS = re.compile(r"[ \n](\w+\.[\w.]+)(?=(?:, [\w.]+)* = )")  # `a.x, b.y = ...`
 _PATCH = re.compile(
     rf"""(patch(?:\.\w+)?|setattr|setitem)\(\s*["']?({_NAME})(?:["']?,\s*["'](\w+)["'])?"""
 )
@@ -33,15 +34,25 @@ _RENAMING = re.compile(r" ([\w.]+) as (\w+)")
 _HOOK = re.compile(r"hook$|warning$")  # Workers have their own, which report to the caller.
 
 
+class Statement(NamedTuple):
+    """A statement that may change a library."""
+
+    name: str  # the dotted name that it starts with, or that it patches
+    mark: str  # the operator or bracket after that
+    line: str
+    number: int
+    module: str = ""  # empty for the script or a cell
+
+
 class _Syntax(NamedTuple):
     """What a text's statements tell."""
 
-    targets: frozenset[tuple[str, str]]  # a dotted name, and the operator or bracket after it
+    statements: list[Statement]
     aliases: dict[str, str]  # a name, and the dotted name that it may stand for
     imported: tuple[str, ...]  # the modules that names are imported from
 
 
-def find() -> Sequence[Change]:
+def find() -> Mapping[Change, Set[Statement]]:
     """The changes that the user's modules, script and cells may have made."""
     return _find((len(sys.modules), len(attributes(sys.modules.get(MAIN))), len(sources.cells())))
 
@@ -68,17 +79,21 @@ def packages_behind(packages: Iterable[str]) -> Set[str]:
 
 
 @functools.lru_cache(1)
-def _find(counts: object) -> Sequence[Change]:
+def _find(counts: object) -> Mapping[Change, Set[Statement]]:
     """`counts` differs when there may be new statements, or new names for them to use."""
     main = attributes(sys.modules.get(MAIN))
     texts = [(_text_of(user_file(each), id(each.__spec__)), vars(each)) for each in user_modules()]
     texts += [(cell, main) for cell in dict.fromkeys(sources.cells())]
-    found: set[Change] = set()
+    found: dict[Change, set[Statement]] = {}
     for text, namespace in texts:
-        syntax = _syntax_of(text)
-        for name, mark in syntax.targets:
-            found.update(_resolve(name, mark, syntax, namespace))
-    return sorted(found)
+        syntax, module = _syntax_of(text), "" if namespace is main else namespace["__name__"]
+        by_target: dict[tuple[str, str], list[Change]] = {}
+        for each in syntax.statements:
+            if each[:2] not in by_target:
+                by_target[each[:2]] = [*_resolve(each.name, each.mark, syntax, namespace)]
+            for change in by_target[each[:2]]:
+                found.setdefault(change, set()).add(each._replace(module=module))
+    return {change: found[change] for change in sorted(found)}
 
 
 @functools.cache
@@ -90,15 +105,25 @@ def _text_of(path: str, spec: int) -> str:
 
 @functools.cache
 def _syntax_of(text: str) -> _Syntax:
-    statements = set(_STATEMENT.findall(f"\n{text}"))
-    targets = {(name, mark or "=") for name, mark, _ in statements if mark or "." in name}
-    targets = {each for each in targets if each[1] != "(" or _may_change(each[0])}
-    for verb, owner, name in _PATCH.findall(text):
+    text, targets, aliases = f"\n{text}", list[tuple[int, str, str]](), dict[str, str]()
+    for match in _STATEMENT.finditer(text):
+        name, mark, value = match.groups("")
+        if "." in value:
+            aliases[name] = value
+        if _may_change(name) if mark == "(" else (mark or "." in name):
+            targets.append((match.end(1), name, mark or "="))
+    targets += [(match.end(), match[1], "=") for match in _ONE_OF_TARGETS.finditer(text)]
+    for match in _PATCH.finditer(text):
+        verb, owner, name = match.groups("")
         is_of_items = verb in ("patch.dict", "setitem")
-        targets.add((owner, "[") if is_of_items else (f"{owner}.{name}".rstrip("."), "="))
-    aliases = {name: value for name, _, value in sorted(statements) if "." in value}
+        target = (owner, "[") if is_of_items else (f"{owner}.{name}".rstrip("."), "=")
+        targets.append((match.end(2), *target))
+    statements, lines, number, counted = [], text.split("\n"), 0, 0
+    for at, name, mark in sorted(set(targets)):
+        number, counted = number + text.count("\n", counted, at), at
+        statements.append(Statement(name, mark, lines[number].strip(), number))
     aliases |= {alias: name for name, alias in _RENAMING.findall(text) if name != alias}
-    return _Syntax(frozenset(targets), aliases, tuple(dict.fromkeys(_IMPORT.findall(text))))
+    return _Syntax(statements, aliases, tuple(dict.fromkeys(_IMPORT.findall(text))))
 
 
 def _may_change(callee: str) -> bool:

@@ -6,7 +6,6 @@ An edit to `QUERY = etree.XPath("//a")` changes results, and nothing in the obje
 from __future__ import annotations
 
 import ast
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -16,10 +15,10 @@ from importlib.util import resolve_name
 
 from flexiq_mp._world import sources
 from flexiq_mp._world.parts import ModuleSource, Place, Unsent
+from flexiq_mp._world.secrets import CREDENTIAL_NAME
 
 _DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 _LOCKS = {"lock", "RLock", "_local", "Condition", "Event", "Semaphore", "BoundedSemaphore"}
-_SECRET = re.compile(r"(?i)(password|secret|api_?key|_token)$")  # which may be rotated
 _MAX_DOTS = 16  # Imports may go round in a circle.
 
 
@@ -48,7 +47,7 @@ def digest_of_maker(module: str, name: str, modules: Mapping[str, ModuleSource])
             is_import = isinstance(statement, ast.Import | ast.ImportFrom)
             if not (is_import or statement in found) and statement in by_name.get(name, ()):
                 found[statement] = None
-                used = [each for each in _paths_in(statement) if not _SECRET.search(each)]
+                used = [each for each in _paths_in(statement) if not CREDENTIAL_NAME.search(each)]
                 waiting += [f"{module}.{each}" for each in used]
     nodes = (_fields_of(node) for each in found for node in ast.walk(each))
     return sha256(repr(list(nodes)).encode(errors="replace")).hexdigest()[:24]

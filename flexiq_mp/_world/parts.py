@@ -5,6 +5,7 @@ A part is plain data in `marshal`'s format, so reading one runs none of the user
 """
 
 import marshal
+import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +14,8 @@ from flexiq_mp._pickling.layout import require_intact
 from flexiq_mp._platform.blobs import Blob
 
 PREFIX = "world:"  # followed by a part's number, or by the digest of a large value
+LOCAL = "local:"  # followed by the token of a value that is not stored, and its short checksum
+LIBRARY_VALUE = "+the library value "  # in a fingerprint, followed by a dotted name
 _MARSHAL_VERSION = 4
 _MAX_INLINE_BYTES = 64 << 10
 
@@ -34,7 +37,7 @@ class Variables(NamedTuple):
     """The pickled values of some places. Values that share an object are pickled together."""
 
     places: tuple[Place, ...]
-    data: bytes | str  # the pickle, or the name of the definition that holds a large one
+    data: bytes | str  # the pickle, the name of the definition that holds a large one, or a token
     secrets: tuple[tuple[str, int], ...] = ()  # the names of those left out, with their lengths
     is_per_run: bool = False  # it holds script code or a generator, which belong to one run
 
@@ -85,6 +88,11 @@ class Part(NamedTuple):
     @classmethod
     def empty(cls) -> Self:
         return cls({}, [], [], [], {}, [], {}, [], {}, {})
+
+
+def short_checksum(data: bytes) -> str:
+    """What tells two pickles apart, with too few bits to confirm a guessed password."""
+    return f"{zlib.crc32(data) & 0xFFFF:04x}"
 
 
 def part_number(name: str) -> int | None:
@@ -145,6 +153,8 @@ def merge(parts: Iterable[Part]) -> Part:
         merged.plugins.extend(part.plugins)
         merged.arguments.update(part.arguments)
         merged.clearings.update(part.clearings)
-        merged.libraries.update(part.libraries)
+        merged.libraries.update(
+            {p: is_sent or merged.libraries.get(p, False) for p, is_sent in part.libraries.items()}
+        )
         merged.results.extend(part.results)
     return merged

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from flexiq_mp._world.settings import current_environment
 
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH|.PWD", re.IGNORECASE)
-_CREDENTIAL_NAME = re.compile(r"(?i)(key|token|secret|pass(word|wd)?|credentials?|auth\w*)$")
-_URL_WITH_PASSWORD = re.compile(r"[\w+]+://[^/@]*:[^/@]*@")
+# Such a variable does not count for a rerun, since it may be rotated.
+CREDENTIAL_NAME = re.compile(r"(?i)(password|secret|api_?key|_token)$")
 _MIN_SECRET_LENGTH, _MIN_NAMED_SECRET_LENGTH = 12, 8
 # These describe the machine, and turn up in values by chance.
 _PUBLIC_NAME = re.compile(
@@ -57,12 +57,6 @@ def _secrets_in(environment: tuple[tuple[str, str], ...], dotenv: bytes) -> dict
 
 def has_secret_name(text: str) -> bool:
     return _SECRET_NAME.search(text) is not None
-
-
-def is_credential(name: str, text: str) -> bool:
-    """Whether the text has a name such as `api_key`, or is a URL with a password."""
-    is_named = len(text) >= _MIN_NAMED_SECRET_LENGTH and _CREDENTIAL_NAME.search(name)
-    return bool(is_named or _URL_WITH_PASSWORD.match(text))
 
 
 def _may_be_secret(name: str, value: bytes) -> bool:

@@ -22,7 +22,7 @@ from flexiq_mp._world.parts import Place
 from flexiq_mp._world.places import CONTENTS, MISSING
 
 SETTER = re.compile(
-    r"(un|de)?register|add|set(?!up)|configure|enable|disable|(use|patch|update|remove|del|load)_"
+    r"(un|de)?register|add|set(?!up)|configure|enable|disable|(use|install|patch|update|remove|del|load)_"
 )
 MUTATOR = re.compile(r"add|append|clear|discard|extend|insert|pop|remove|setdefault|sort|\w*update")
 _ITEM_WRITES = "STORE_SUBSCR", "DELETE_SUBSCR"
@@ -203,10 +203,13 @@ def _sharers(owner: Member, name: str) -> list[Place]:
     """The object's place, or those of all the classes that inherit the attribute as it does."""
     if not issubclass(type(owner.value), type):
         return [owner.place]
-    family = [base for base in owner.value.__mro__ if name in vars(base)][-1:] or [owner.value]
-    for cls in family:
-        family += [each for each in type.__subclasses__(cls) if each not in family]
-    return [place for each in family if (place := located(each).place)]
+    found: dict[int, Place] = {}
+    bases = [base for base in owner.value.__mro__ if name in vars(base) and located(base).place]
+    for cls in (waiting := bases[-1:] or [owner.value]):
+        if id(cls) not in found and name[:2] != "__":
+            found[id(cls)] = located(cls).place
+            waiting += type.__subclasses__(cls)
+    return [place for place in found.values() if place]
 
 
 def _has_members(member: Member) -> bool:

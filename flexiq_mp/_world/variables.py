@@ -6,7 +6,6 @@ import copyreg
 import dis
 import functools
 import hashlib
-import os
 import pickle
 from array import array
 from collections import defaultdict
@@ -18,14 +17,14 @@ from typing import Any
 from flexiq_mp._model.payloads import Payload
 from flexiq_mp._pickling import generators
 from flexiq_mp._pickling.by_value import functions
-from flexiq_mp._pickling.origins import attributes, is_user_file, is_user_module, user_file
+from flexiq_mp._pickling.origins import is_user_file, is_user_module, user_file
 from flexiq_mp._pickling.pickler import Pickler, is_importable
 from flexiq_mp._pickling.reading import PICKLING_ERRORS
 from flexiq_mp._pickling.reconstructors import Reduction
 from flexiq_mp._pickling.registry import DefinitionRegistry
 from flexiq_mp._world import places, unsent
 from flexiq_mp._world.parts import PREFIX, Outline, Place, Unsent, Variables
-from flexiq_mp._world.secrets import is_credential, mask_of
+from flexiq_mp._world.secrets import mask_of
 
 _MAX_INLINE_BYTES = 16 << 10
 _MAX_PARTS, _MAX_DEPTH = 1000, 4  # of a container that is taken apart
@@ -84,11 +83,16 @@ class VariablePickler(Pickler):
         self.is_per_run = True
         return super()._by_name(obj, name)
 
+    @property
+    def data(self) -> bytes:
+        """The pickle, without any buffers that are kept apart."""
+        return b"".join(self.sink.chunks)
+
     @functools.cached_property
     def digest(self) -> bytes | str:
         """What stands for the pickled values: a small pickle itself, or a name from its hash."""
         if self.sink.size <= _MAX_INLINE_BYTES:
-            return b"".join(self.sink.chunks)
+            return self.data
         digest = hashlib.sha256()
         for chunk in (*self.sink.chunks, *self.sink.buffers):
             digest.update(chunk)
@@ -148,25 +152,20 @@ class VariableWriter:
                 Outline(place[:-1], type(places.get(place[:-1])).__qualname__, [], {})
             )
 
-    def add_together(self, values: Mapping[Place, Any], *, is_direct: bool) -> bool:
+    def add_together(self, values: Mapping[Place, Any], *, warns: bool) -> bool:
         """Add some of a library's variables: each whole, and all of them or none."""
         patches = [each for each in values.values() if _is_users_function(each)]
         self._patches += patches
-        unsent = {
-            place: value
-            for place, value in values.items()
-            if _holds_credentials(place[-1], value, self._secrets)
-            or not self._add(place, value, 0, patches)
-        }
+        unsent = {p: value for p, value in values.items() if not self._add(p, value, 0, patches)}
         for place in values if unsent else ():
             for taken in (self._pickled, self.digests, self._unpicklable):
                 taken.pop(place, None)
-        self._unpicklable |= unsent if is_direct else {}
+        self._unpicklable |= unsent if warns else {}
         return not unsent
 
     def finish(self, reached: Iterable[tuple[str, CodeType]]) -> list[Variables]:
         self._drop_flags_of_resources(reached)
-        return [self._record(*group) for group in self._groups()]
+        return [self._record(*group) for group in self.groups()]
 
     def describe_unsent(self, reached: list[CodeType]) -> list[Unsent]:
         """What lets workers check the values that stay their own."""
@@ -211,7 +210,7 @@ class VariableWriter:
     def _secrets_of(self, pickler: VariablePickler) -> dict[str, bytes]:
         if not self._secrets:
             return {}
-        data = b"".join(pickler.sink.chunks)
+        data = pickler.data
         return {name: secret for name, secret in self._secrets.items() if secret in data}
 
     def _drop_flags_of_resources(self, reached: Iterable[tuple[str, CodeType]]) -> None:
@@ -222,7 +221,7 @@ class VariableWriter:
                 for place in assigned:
                     self._pickled.pop(place, None)
 
-    def _groups(self) -> list[tuple[list[Place], VariablePickler]]:
+    def groups(self) -> list[tuple[list[Place], VariablePickler]]:
         """Pickle values that share an object again, together, so that they go on sharing it."""
         alone: list[list[Place]] = []
         others: list[Place] = []
@@ -283,7 +282,7 @@ class VariableWriter:
         """The stored form of a group of values, with masks in the places of secrets."""
         secrets = self._secrets_of(pickler)
         if secrets:
-            data = b"".join(pickler.sink.chunks)
+            data = pickler.data
             for name, secret in secrets.items():
                 data = data.replace(secret, mask_of(name, len(secret)))
             pickler.sink.chunks[:] = [data]
@@ -297,16 +296,6 @@ class VariableWriter:
 
 def _is_users_function(value: Any) -> bool:
     return type(value) is FunctionType and is_user_file(value.__code__.co_filename)
-
-
-def _holds_credentials(name: Any, value: Any, known: Mapping[str, bytes], depth: int = 2) -> bool:
-    """Whether it has text under a name such as `api_key`, which no mask would keep from a store."""
-    if type(value) is str:
-        return is_credential(str(name), value) and os.fsencode(value) not in known.values()
-    members = value if isinstance(value, dict) else attributes(value)
-    if not depth or len(members) > _MAX_PARTS or issubclass(type(value), type | ModuleType):
-        return False
-    return any(_holds_credentials(*each, known, depth - 1) for each in list(members.items()))
 
 
 def _shares_nothing(value: Any) -> bool:

@@ -36,11 +36,13 @@ def files():
 def no_copies():
     """Fail if this process copies, packs or checksums a large payload."""
 
+    caller = os.getpid()
+
     def refuse(*_):
         raise AssertionError("the caller copied a payload")
 
     def crc32(data, value=0, real=zlib.crc32):
-        assert len(data) < 100_000
+        assert len(data) < 100_000 or os.getpid() != caller  # The patch reaches workers too.
         return real(data, value)
 
     with pytest.MonkeyPatch.context() as patch:

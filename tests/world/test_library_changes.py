@@ -1,5 +1,7 @@
 """What the user's code changes in an installed library reaches tasks."""
 
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -235,22 +237,82 @@ def test_a_change_counts_in_a_rerun_only_of_a_task_that_uses_the_library(with_sh
     assert "value shop.RATE changed" in with_shop(script.format(3))
 
 
-def test_a_key_is_never_stored_and_travels_only_by_the_environment(with_shop):
+def test_a_statement_that_is_new_counts_only_once_it_has_run(with_shop):
+    script = """
+        import shop
+        {}
+        try:
+            same(shop.price, run_id="a", store="runs.db")
+        except fq.RunMismatchError as error:
+            print(error)
+        {}
+    """
+    change = "shop.CODES['b'] = 2"
+    assert with_shop(script.format("", "")) == with_shop(script.format("", change)) == ""
+    assert with_shop(script.format("", "")) == ""
+    assert "shop.CODES is new" in with_shop(script.format(change, ""))
+
+
+def test_text_is_never_stored_and_other_workers_say_that_they_lack_it(with_shop):
     with_shop(
         """
         import pathlib, shop, warnings
 
-        def key(run_id):
-            return fq.map(lambda _: len(shop.api_key or ""), [0], run_id=run_id, store="runs.db")
+        def look(_):
+            return len(shop.api_key), len(shop.CODES["login"][1])
 
-        shop.api_key = "".join(reversed("0123456789abcdef"))
-        with warnings.catch_warnings(record=True) as shown:
-            assert key("from a file") == [0]
-        assert "shop.api_key cannot be copied" in str(shown[0].message)
-        os.environ["SHOP_KEY"] = shop.api_key
-        assert key("from the environment") == [16]
+        shop.api_key = secret = "".join(reversed("0123456789abcdef"))
+        shop.CODES["login"] = "me", secret
+        assert same(look, run_id="a", store="runs.db")[0] == (16, 16)
+        with fq.Executor(workers=1) as executor:
+            shop.api_key += "!"
+            assert executor.submit(look, 0).result() == (17, 16)
+        shop.api_key = secret.upper()  # A key may be rotated.
+        same(look, run_id="a", store="runs.db")
+        fq.Client("runs.db").submit_map(lambda _: shop.api_key, [0], run_id="b")
         for path in filter(os.path.isfile, pathlib.Path().glob("runs.db*")):
-            assert shop.api_key.encode() not in path.read_bytes()
+            assert secret.encode() not in path.read_bytes()
+        """
+    )
+    serve = sys.executable, "-m", "flexiq_mp", "worker", "--store", "runs.db", "--drain"
+    served = subprocess.run(serve, capture_output=True, text=True, check=True, timeout=30)
+    assert "shop.api_key cannot be copied" in served.stderr
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "import setup\nsame(setup.task)",
+        "import setup\nshop.CODES['b'] = 2\nsame(lambda x: shop.price(x)); same(setup.task)",
+        "def prepare(): shop.CODES.pop('a'); shop.RATE *= 2\n"
+        "prepare()\nsame(shop.price); same(shop.price, initializer=prepare)",
+        "shop.RATE *= 2\ndef prepare():\n    shop.RATE *= 2\nsame(shop.price, initializer=prepare)",
+        "import functools\n@functools.cache\ndef prepare(): shop.CODES.pop('a')\n"
+        "task = lambda x: (prepare(), shop.price(x))\ntask(0); same(task)",
+    ],
+    ids=["module", "module and script", "initializer", "copied line", "task"],
+)
+def test_a_statement_that_workers_run_does_not_meet_its_own_effect(with_shop, script):
+    setup = "import shop\ndel shop.CODES['a']\nshop.RATE *= 2\ndef task(x): return shop.price(x)"
+    with_shop(f"import shop\n{script}", setup=setup)
+
+
+def test_a_patch_may_use_the_compiled_function_or_class_that_it_replaces(project):
+    project(
+        """
+        import builtins, datetime, functools, warnings
+
+        class Fixed(datetime.date):
+            @classmethod
+            def today(cls):
+                return cls(2020, 1, 2)
+
+        warnings.simplefilter("error")
+        datetime.date = Fixed
+        builtins.round = functools.partial(round, ndigits=1)
+        for _ in range(2):
+            found = same(lambda x: (str(datetime.date.today()), round(x / 3)))
+            assert found[0] == ("2020-01-02", 0.3)
         """
     )
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
-from types import CellType, CodeType, FunctionType, MethodType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
@@ -25,6 +25,10 @@ from flexiq_mp._pickling.reconstructors import (
     refill,
 )
 from flexiq_mp._pickling.registry import MAIN, DefinitionRegistry
+from flexiq_mp.errors import SerializationError
+
+# In a worker: what was in the modules of libraries before the caller's patches.
+replaced: dict[tuple[Any, ...], Any] = {}
 
 _SMALL_ARRAY_BYTES = 16 << 10
 _MIN_USED_SHARE = 0.9  # of an Arrow array's buffers, for it to be pickled without a copy
@@ -50,6 +54,23 @@ def reduce_as_global(module: str, obj: object) -> Any:
     """Reduce `obj` to its name in `module`, so that the reader uses its own."""
     name = global_name(module, obj)
     return (rebuild, ("global", module, name)) if name else NotImplemented
+
+
+def reduce_if_replaced(native: Any) -> Any:
+    """Reduce a compiled function or class whose name a patch has taken, as `datetime.date`'s."""
+    home = native.__module__, native.__qualname__
+    if attributes(sys.modules.get(home[0])).get(home[1], native) is native:
+        return NotImplemented
+    return rebuild, ("replaced", *home)
+
+
+@reconstructor("replaced")
+def _load_replaced(registry: DefinitionRegistry, module: str, name: str) -> Any:
+    found = replaced.get((module, name)) or getattr(import_module(module), name)
+    is_native = type(found) is BuiltinFunctionType or issubclass(type(found), type)
+    if registry.is_worker and not is_native:  # The library itself has taken the name.
+        raise SerializationError(f"{module}.{name} is not the function that was pickled")
+    return found
 
 
 def _reduce_method(method: MethodType) -> Any:
@@ -164,6 +185,8 @@ _KNOWN_TO_CLOUDPICKLE = {
 def reducer_for(kind: type) -> Reducer | None:
     """Choose the reducer for a type, or return None to leave it to pickle."""
     module, name = kind.__module__, kind.__name__
+    if kind is BuiltinFunctionType:
+        return reduce_if_replaced
     if f"{module}.{name}" in _KNOWN_TO_CLOUDPICKLE:
         return cloudpickle_compat.reduce_standard
     if (module, name) == ("pydantic._internal._namespace_utils", "NamespacesTuple"):

@@ -20,6 +20,8 @@ __all__ = [
     "CACHED_RESULTS",
     "CACHED_RESULTS_FACT",
     "IMPORTED_TO_SET",
+    "LIBRARY_VALUES",
+    "LIBRARY_VALUES_FACT",
     "LOCAL_TABLE",
     "PLUGINS",
     "READS_ENVIRONMENT",
@@ -34,6 +36,8 @@ TABLE = standard.TABLE | libraries.TABLE
 # By token, the values of `cached_results`. Like `LOCAL_TABLE`, they go to local workers only.
 CACHED_RESULTS: dict[str, Any] = {}
 CACHED_RESULTS_FACT = "cached results"  # their name in `CallerEnvironment.facts`
+LIBRARY_VALUES: dict[str, bytes] = {}  # likewise, the pickles of `library_values` that hold text
+LIBRARY_VALUES_FACT = "library values"
 # The names by which code reads the environment, or passes it to a program.
 READS_ENVIRONMENT = frozenset({"environ", "getenv", "subprocess", "system", "expandvars"})
 

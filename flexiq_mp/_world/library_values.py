@@ -1,0 +1,181 @@
+"""Chooses which of the user's changes to libraries a run's tasks get, and pickles their values.
+
+A library's variable may hold a password under any name, and no task need mention it. So a value
+with text is never stored: it goes to local workers with the environment.
+"""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import linecache
+import os
+import sys
+from collections.abc import Iterator, Set
+from gc import get_referents
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from flexiq_mp._pickling.registry import DefinitionRegistry
+from flexiq_mp._world import library_changes, places, sources
+from flexiq_mp._world.instructions import words_in
+from flexiq_mp._world.library_changes import Statement
+from flexiq_mp._world.parts import LIBRARY_VALUE, LOCAL, Part, Place, Variables, short_checksum
+from flexiq_mp._world.secrets import CREDENTIAL_NAME, current_secrets
+from flexiq_mp._world.setters import Change
+from flexiq_mp._world.settings import LIBRARY_VALUES
+from flexiq_mp._world.variables import VariableWriter
+
+if TYPE_CHECKING:
+    from flexiq_mp._world.reach import Reach
+
+_MIN_TEXT_LENGTH = 8
+_CODE = type, ModuleType, FunctionType, BuiltinFunctionType
+_DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
+_SALT = os.urandom(16)  # so that a stored token confirms no guessed password
+
+_tokens: dict[tuple[Place, ...], str] = {}  # the latest for these places
+
+
+class LibraryValues:
+    """The changes that one run has found, until its tasks turn out to use their libraries."""
+
+    def __init__(self, registry: DefinitionRegistry, part: Part) -> None:
+        self.values: dict[Place, Any] = {}  # that were taken
+        self.tokens: set[str] = set()  # of those that only local workers get
+        self._registry = registry
+        self._waiting = dict(library_changes.find())
+        self._local: VariableWriter | None = None
+        found = (place for change in self._waiting for place in change.places)
+        part.libraries.update((p, False) for p in found if not library_changes.is_unchanged(p))
+
+    def due(self, packages: Set[str], reach: Reach | None) -> list[Change]:
+        """The changes to the libraries that tasks use, or that those have imported."""
+        names = reach.names if reach else ()
+        used = library_changes.packages_behind(_direct(packages, reach)) if self._waiting else ()
+        return [
+            change
+            for change in self._waiting
+            if (place := change.places[0])[0] != "builtins" or place[1] in names
+            if places.package_of(place) in used
+        ]
+
+    def take(self, packages: Set[str], reach: Reach, writer: VariableWriter, part: Part) -> None:
+        """Add the variables that are due. One that workers change themselves is left to them."""
+        due = {change: self._waiting.pop(change) for change in self.due(packages, reach)}
+        by_workers = set(_run_by_workers({s for each in due.values() for s in each}, reach))
+        third_party = _direct(packages, reach) - sys.stdlib_module_names
+        for change in sorted(due, key=lambda each: not due[each] <= by_workers):
+            if due[change] <= by_workers:
+                for place in set(change.places) - self.values.keys():
+                    part.libraries.pop(place, None)
+                continue
+            first = change.places[0]
+            is_used = places.package_of(first) in third_party or first[-1] in reach.names
+            values = self._values_of(change, reach)
+            if any(map(_has_text, values.values())):
+                self._local = self._local or VariableWriter(self._registry, {})
+                is_sent = self._local.add_together(values, warns=change.is_direct and is_used)
+            else:
+                is_sent = writer.add_together(values, warns=change.is_direct and is_used)
+            if is_sent:
+                self.values |= values
+                part.libraries.update(dict.fromkeys(values, True))
+
+    def finish(self, part: Part) -> dict[Place, bytes | str]:
+        """Add tokens for the values that are not to be stored, and give those values' digests."""
+        local, self._local = self._local, None
+        if local is None:
+            return {}
+        part.unsent.extend(local.describe_unsent([]))
+        for members, pickler in local.groups():
+            data = pickler.data
+            token = f"{LOCAL}{hashlib.sha256(_SALT + data).hexdigest()} {short_checksum(data)}"
+            LIBRARY_VALUES.pop(_tokens.get(tuple(members), ""), None)
+            if not pickler.sink.buffers:  # With large arrays, workers can only warn.
+                _tokens[tuple(members)], LIBRARY_VALUES[token] = token, data
+                self.tokens.add(token)
+            part.variables.append(Variables(tuple(members), token, (), pickler.is_per_run))
+        return local.digests
+
+    def fingerprint(self) -> dict[str, str]:
+        """Digests of the values, less a password or an API key."""
+        from flexiq_mp._fingerprint.digests import fingerprint
+
+        return {
+            LIBRARY_VALUE + places.name_of(place): "".join(fingerprint(value, "").values())
+            for place, value in sorted(self.values.items(), key=lambda pair: pair[0])
+            if not (type(value) is str and CREDENTIAL_NAME.search(place[-1]))
+        }
+
+    def _values_of(self, change: Change, reach: Reach) -> dict[Place, Any]:
+        """Those of a change's variables that may differ in a worker, and are not yet taken."""
+        values = {}
+        for place in change.places:
+            if not (library_changes.is_unchanged(place) or place in self.values):
+                values[place] = places.get(place)
+            elif isinstance(owner := places.get(place[:-1]), type | ModuleType):
+                reach.bound[place] = vars(owner).get(place[-1])  # for futures to watch
+        return values
+
+
+def _direct(packages: Set[str], reach: Reach | None) -> set[str]:
+    """The packages that were met, that tasks import, or that the user's classes derive from."""
+    names = [statement.module for statement, _ in reach.imports] if reach else []
+    names += [base.__module__ for cls in reach.classes for base in cls.__mro__] if reach else []
+    return {*packages, *(str(name).partition(".")[0] for name in names)}
+
+
+def _run_by_workers(statements: Set[Statement], reach: Reach) -> Iterator[Statement]:
+    """Yield those that are in a task or an initializer, or at the top of a module that they use.
+
+    Such a statement must not meet its own effect: it would wrap twice, or fail to register.
+    """
+    lines = [
+        (linecache.getline(code.co_filename, number).strip(), code)
+        for outer in reach.all_code
+        for code in sources.nested_code(outer)
+        for number in {number for *_, number in code.co_lines() if number}
+    ]
+    imported = _imported(reach) if any(each.module for each in statements) else {}
+    for each in statements:
+        # By its text, so that a copy of the line counts too. A lambda may only share the line.
+        word = each.name.rpartition(".")[2]
+        is_reached = any(
+            line == each.line and not words_in(code).isdisjoint((word, each.name))
+            for line, code in lines
+        )
+        if is_reached or (each.module in imported and _is_at_top(each, imported[each.module])):
+            yield each
+
+
+def _imported(reach: Reach) -> dict[str, bytes]:
+    """The texts of the user's modules that workers import."""
+    texts: dict[str, bytes] = {}
+    waiting = [pair for name in reach.modules for pair in sources.named(name)]
+    for name, source in waiting:
+        if name not in texts:
+            texts[name] = source.text
+            for statement in sources.syntax_of(source.text).imports:
+                waiting += sources.imported_by(statement, sources.package_of(name, source))
+    return texts
+
+
+def _is_at_top(statement: Statement, text: bytes) -> bool:
+    definitions = (n for n in sources.syntax_of(text).statements if isinstance(n, _DEFINITIONS))
+    return not any(n.lineno <= statement.number <= (n.end_lineno or 0) for n in definitions)
+
+
+def _has_text(root: Any) -> bool:
+    """Whether a value has text that could be a secret, and that no mask would hide."""
+    masked, seen = current_secrets().values(), set[int]()
+    waiting: list[Any] = [root]
+    for value in waiting:
+        if issubclass(type(value), str | bytes):
+            data = value.encode(errors="replace") if isinstance(value, str) else value
+            if len(data) >= _MIN_TEXT_LENGTH and data not in masked:
+                return True
+        elif id(value) not in seen and not issubclass(type(value), _CODE):
+            seen.add(id(value))
+            waiting += dict.values(value) if issubclass(type(value), dict) else get_referents(value)
+    return False
