@@ -1,7 +1,7 @@
 """Finds the variables of libraries that the user's code changes, as `nltk.data.path.append` does.
 
 The source only says where to look. What travels is the value that is there at the call, so it does
-not matter whether a statement has run, or is in a comment.
+not matter whether a statement has run.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ _ONE_OF_TARGETS = re.compile(r"[ \n](\w+\.[\w.]+)(?=(?:, [\w.]+)* = )")  # `a.x,
 _PATCH = re.compile(
     rf"""(patch(?:\.\w+)?|setattr|setitem)\(\s*["']?({_NAME})(?:["']?,\s*["'](\w+)["'])?"""
 )
+_LONG_STRING = re.compile(r"(\"{3}|'{3}).*?\1", re.DOTALL)  # such as a docstring with an example
 _IMPORT = re.compile(r"from ([\w.]+) import")
 _RENAMING = re.compile(r" ([\w.]+) as (\w+)")
 _HOOK = re.compile(r"hook$|warning$")  # Workers have their own, which report to the caller.
@@ -105,7 +106,8 @@ def _text_of(path: str, spec: int) -> str:
 
 @functools.cache
 def _syntax_of(text: str) -> _Syntax:
-    text, targets, aliases = f"\n{text}", list[tuple[int, str, str]](), dict[str, str]()
+    text = _LONG_STRING.sub(lambda found: "\n" * found[0].count("\n"), f"\n{text}")
+    targets, aliases = list[tuple[int, str, str]](), dict[str, str]()
     for match in _STATEMENT.finditer(text):
         name, mark, value = match.groups("")
         if "." in value:
