@@ -38,6 +38,11 @@ class _RevisedDigest(str):
     legacy_parts: Callable[[], dict[str, str]]
 
 
+def joined_digest(value: object, label: str = "") -> str:
+    """Digest a value and all that it reaches, as one text."""
+    return "".join(fingerprint(value, label).values())
+
+
 def fingerprint(
     obj: object,
     label: str,

@@ -36,7 +36,8 @@ def current_environment(
     if CACHED_RESULTS:
         facts[CACHED_RESULTS_FACT] = dict(CACHED_RESULTS)
     if world_settings.LIBRARY_VALUES:
-        facts[world_settings.LIBRARY_VALUES_FACT] = dict(world_settings.LIBRARY_VALUES)
+        earlier = {} if is_own_call else world_settings.EARLIER_LIBRARY_VALUES
+        facts[world_settings.LIBRARY_VALUES_FACT] = earlier | world_settings.LIBRARY_VALUES
     if not is_own_call:  # The run's modules are not to read this command line.
         facts["process"] = {k: v for k, v in facts["process"].items() if k != "argv"}
     environment, logs = world_settings.current_environment(), _log_settings()

@@ -62,6 +62,7 @@ class WorkerEnvironment:
         self._options: dict[str, tuple[bytes, Options]] = {}  # unpickled, by library
         self._installer: Installer | None = None
         self._awaited: set[str] = set()
+        self._deferred: set[str] = set()  # the libraries whose variables wait for their import
         self._differing: list[Place] = []
         self._worker_results: WorkerResults | None = None
         self._has_run_tasks = False
@@ -106,12 +107,15 @@ class WorkerEnvironment:
         is_same = new is old or all(old.get(name) == new.get(name) for name in FIXED_AT_START)
         return not is_used or (fits and is_same)
 
-    def install(self, serializer: Serializer) -> None:
+    def install(self, serializer: Serializer, *, is_for_initializer: bool = False) -> None:
         """Apply the settings and the variables. Those that hold script code need the serializer."""
         if serializer is not self._serializer:
             self._serializer = serializer
             self._options = {k: v for k, v in self._options.items() if b"flexiq_mp" not in v[0]}
-        world = self._world
+        world, local = self._world, self._context.facts.get(settings.LIBRARY_VALUES_FACT, {})
+        self._deferred = set()
+        if is_for_initializer and any(world.libraries.values()):
+            world = self._defer_libraries(serializer, local)
         given, loaded = world.settings.keys() | self._context.facts.keys(), sys.modules
         for library, entry in _TABLE.items():
             if library in given or entry.module in loaded:
@@ -125,7 +129,7 @@ class WorkerEnvironment:
                     world,
                     serializer.registry,
                     self._context.environment,
-                    self._context.facts.get(settings.LIBRARY_VALUES_FACT, {}),
+                    local,
                     is_used=self._has_run_tasks,
                 )
         if world.results or self._worker_results:
@@ -134,6 +138,27 @@ class WorkerEnvironment:
                 self._results.install(
                     world.results, values, serializer.registry, is_used=self._has_run_tasks
                 )
+
+    def _defer_libraries(self, serializer: Serializer, local: Mapping[str, bytes]) -> Part:
+        """Give the world without the libraries that an initializer may want to import itself."""
+        world = self._world
+
+        def on_import(package: str, _: object) -> None:
+            if package in self._deferred:
+                with self.loading():
+                    self._variables.install_library(package, world, serializer.registry, local)
+
+        def is_due(place: Place) -> bool:
+            return not place or places.package_of(place) not in self._deferred
+
+        self._deferred = set(map(places.package_of, world.libraries)) - sys.modules.keys()
+        for package in self._deferred:
+            after_import(package, functools.partial(on_import, package))
+        return world._replace(
+            variables=[each for each in world.variables if all(map(is_due, each.places))],
+            unsent=[each for each in world.unsent if is_due(each.place)],
+            libraries={p: is_sent and is_due(p) for p, is_sent in world.libraries.items()},
+        )
 
     def warn_of_differences(self) -> None:
         """Name the variables that are not the caller's, now that any initializer has run."""

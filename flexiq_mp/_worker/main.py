@@ -210,7 +210,7 @@ class MessageHandler:
         initializer, identity = run.spec.initializer, run.spec.initializer_id
         if initializer is not None and identity not in self._initialized:
             serializer = Serializer.worker(run.definitions.get)
-            self._environment.install(serializer)
+            self._environment.install(serializer, is_for_initializer=True)
             if self._environment.has_stale_memos():
                 return {}
             with self._environment.loading():

@@ -73,6 +73,11 @@ class CallerSerializer(Serializer):
                 seen.add(library)
                 if any(library in each.users for each in settings.TABLE.values()):
                     sections[f"settings of {library}"] = world.fingerprint_of_settings([library])
+            if values := world.libraries:
+                new, values.of_items = values.of_items, set()
+                sections |= {
+                    name[1:]: {name: each} for name, each in values.fingerprint(new).items()
+                }
         seen.update(fresh)
         return {INPUT + name: parts for name, parts in sections.items()}
 
@@ -174,12 +179,12 @@ class World:
         """Digests of what code that uses these packages depends on, beyond its own fingerprint."""
         of_modules = self._fingerprint_of_modules() | self._fingerprint_of_cached_results()
         of_modules |= self._fingerprint_of_unsent()
-        of_modules |= self.libraries.fingerprint() if self.libraries else {}
+        of_modules |= self.libraries.fingerprint(self.libraries.of_call) if self.libraries else {}
         return self.fingerprint_of_settings(libraries) | of_modules
 
     def fingerprint_of_settings(self, libraries: Collection[str]) -> dict[str, str]:
         """Digests of the settings that code which uses these packages depends on."""
-        from flexiq_mp._fingerprint.digests import fingerprint
+        from flexiq_mp._fingerprint.digests import joined_digest
 
         names = self.names
         used = {"*", *libraries, *(["matplotlib"] if names & _PLOTS else [])}
@@ -191,7 +196,7 @@ class World:
         }
         if names & _READS_COMMAND_LINE:
             values["+the command line"] = sys.argv[1:]
-        return {name: "".join(fingerprint(value, name).values()) for name, value in values.items()}
+        return {name: joined_digest(value, name) for name, value in values.items()}
 
     def _fingerprint_of_modules(self) -> dict[str, str]:
         """Digests of what following the function's globals does not show.
@@ -200,7 +205,7 @@ class World:
         of cached functions. Whether the caller has loaded such a module may differ between two
         calls, so these parts are optional.
         """
-        from flexiq_mp._fingerprint.digests import fingerprint
+        from flexiq_mp._fingerprint.digests import joined_digest
         from flexiq_mp._world import sources
 
         if not (reach := self._reach):
@@ -226,7 +231,7 @@ class World:
             and (place[0] in late or place[-1] == places.CONTEXT_VALUE or place[:-1] in caches)
         }
         return {
-            f"{OPTIONAL}value {places.name_of(place)}": "".join(fingerprint(value, "").values())
+            f"{OPTIONAL}value {places.name_of(place)}": joined_digest(value)
             for place, value in values.items()
         } | {
             f"{OPTIONAL}module {name}": sources.digest_of(source.text)
@@ -250,7 +255,7 @@ class World:
 
     def _fingerprint_of_cached_results(self) -> dict[str, str]:
         """Digests of what may have been changed. If only a module does that, it may not have."""
-        from flexiq_mp._fingerprint.digests import fingerprint
+        from flexiq_mp._fingerprint.digests import joined_digest
 
         digests = {}
         for cached, taken in self.cached.items():
@@ -261,7 +266,7 @@ class World:
                 mark, by_call = "+", {"": [line for each in by_call.values() for line in each]}
             for label, lines in by_call.items():
                 name = f"{mark}value {cached.__qualname__}({label})"
-                digests[name] = "".join(fingerprint(sorted(lines), "").values())
+                digests[name] = joined_digest(sorted(lines))
         return digests
 
     def _note_packages(self, met: list[Any]) -> None:

@@ -11,8 +11,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from flexiq_mp._world import places, sources
 from flexiq_mp._world.parts import Part
 
-_DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
-
 
 def edited_files(world: Part) -> list[str]:
     """The files of the modules that the run uses, and that now hold other code."""
@@ -84,7 +82,7 @@ def _mentioned(statement: ast.stmt) -> Iterator[str]:
 
 def _assigned(statement: ast.AST) -> Iterator[str]:
     """The names that a statement binds, or whose objects it may change."""
-    if isinstance(statement, _DEFINITIONS):
+    if isinstance(statement, sources.DEFINITIONS):
         yield statement.name
         return
     match statement:

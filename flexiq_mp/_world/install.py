@@ -17,6 +17,7 @@ from flexiq_mp._pickling.layout import PickleBuffers, open_payload
 from flexiq_mp._pickling.origins import CachedFunction, attributes, user_modules
 from flexiq_mp._pickling.reading import PICKLING_ERRORS, read
 from flexiq_mp._pickling.registry import DefinitionRegistry
+from flexiq_mp._pickling.snapshots import SCALARS
 from flexiq_mp._world import places, unsent
 from flexiq_mp._world.caches import FunctionCaches
 from flexiq_mp._world.memos import Inputs, Memos
@@ -45,6 +46,8 @@ class Installer:
         self._unseeded: set[Place] = set()  # Those with a generator pickle anew in each run.
         self._clearings: dict[Place, str] = {}
         self._in_libraries: dict[Place, object] = {}  # the marks of those that were assigned
+        self._unimportable: set[str] = set()
+        self._states: dict[Place, object] = {}  # as given, while an initializer runs
         self.memos = Memos()
         self._environment = current_environment()
         self._caches = FunctionCaches()
@@ -69,7 +72,7 @@ class Installer:
             self._note(places.assigned_by_calls.pop(), MISSING)
         changed.update(self._follow_clearings(world.clearings))
         wanted = {place: each for each in world.variables for place in each.places}
-        if self._in_libraries and not self._keeps_library_changes(world):
+        if is_used and self._in_libraries and not self._keeps_library_changes(world):
             self.memos.are_stale = True
             return []
         lacking: list[Place] = []
@@ -80,6 +83,7 @@ class Installer:
             given = world._replace(variables=[e for e in own if not _is_lacking(e)], outlines=[])
             changed |= self._change_libraries(given, registry, is_used)
             lacking = [p for e in own if _is_lacking(e) and _differs(e, registry) for p in e.places]
+            self.memos.are_stale |= not self._in_libraries.keys().isdisjoint(lacking)
         for place in self._unpatched.keys() - wanted.keys():
             changed.add(place)
             places.put(place, self._unpatched.pop(place))
@@ -110,6 +114,17 @@ class Installer:
             and not any(place[:end] in differing for end in range(2, len(place)))
         ]
 
+    def install_library(
+        self, package: str, world: Part, registry: DefinitionRegistry, local: Mapping[Any, bytes]
+    ) -> None:
+        """Assign the variables of a library that an initializer has just imported."""
+        own = [each for each in world.variables if package in map(places.package_of, each.places)]
+        own = [each._replace(data=local.get(each.data, each.data)) for each in own]
+        given = [each for each in own if not _is_lacking(each)]
+        self._change_libraries(
+            world._replace(variables=given, outlines=[], sources={}), registry, False
+        )
+
     def _change_libraries(
         self, world: Part, registry: DefinitionRegistry, is_used: bool
     ) -> set[Place]:
@@ -121,16 +136,19 @@ class Installer:
         marks = {place: _mark(each) for each in world.variables for place in each.places}
         in_use = {place for place in marks if is_used and places.package_of(place) in sys.modules}
         assigned: set[Place] = set()
+        for place in marks.keys() & self._in_libraries.keys():
+            if type(places.get(place)) in SCALARS:  # An earlier task may have set it.
+                self._note(place, MISSING)
         # The user's modules come first, as their import may change the same variables. One that
         # fails without the values has another turn.
         for is_retry in False, True:
-            if is_retry and not _unimported(world):
-                break
-            if unimported := _unimported(world):
-                for place in marks:
+            if (unimported := self._unimported(world)) or not is_retry:
+                for place in marks if unimported else ():
                     self._note(place, MISSING)
-            _import_all([*unimported, *(place[0] for place in marks)])
-            assigned |= self._assign_all(world, registry)
+                _import_all([*unimported, *(place[0] for place in marks)])
+                assigned |= self._assign_all(world, registry)
+        self._unimportable.update(self._unimported(world))
+        self._states |= {p: state_of(places.get(p)) for p in marks.keys() & self._states.keys()}
         changed = {place for place in assigned if self._in_libraries.get(place) != marks[place]}
         self.memos.are_stale |= not changed.isdisjoint(in_use)
         self._in_libraries |= {place: marks[place] for place in assigned & world.libraries.keys()}
@@ -138,7 +156,12 @@ class Installer:
 
     def _keeps_library_changes(self, world: Part) -> bool:
         """Whether the caller still has those made here, and no import is yet to meet them."""
-        return self._in_libraries.keys() <= world.libraries.keys() and not _unimported(world)
+        return self._in_libraries.keys() <= world.libraries.keys() and not self._unimported(world)
+
+    def _unimported(self, world: Part) -> list[str]:
+        """The user's modules that the caller has and tasks use, and that are yet to be imported."""
+        used = (name for name, each in world.sources.items() if each.is_used and each.is_loaded)
+        return [name for name in used if not (name in sys.modules or name in self._unimportable)]
 
     def has_filled(self, world: Part, registry: DefinitionRegistry) -> bool:
         """Whether tasks have put a value in a variable that is empty or None in the caller."""
@@ -231,7 +254,7 @@ class Installer:
         """What the block assigns or changes wins over the caller's values from now on."""
         sent = [place for each in world.variables for place in each.places if place]
         self._pinned = set()
-        bindings, states = _bindings(), {place: state_of(places.get(place)) for place in sent}
+        bindings, self._states = _bindings(), {place: state_of(places.get(place)) for place in sent}
         yield
         self._caches.keep_singletons()
         self._environment = current_environment()
@@ -241,7 +264,8 @@ class Installer:
             for place, value in _bindings().items()
             if place[0] in known and bindings.get(place, MISSING) is not value
         }
-        self._pinned |= {p for p in sent if state_of(places.get(p)) != states[p]}
+        self._pinned |= {p for p in sent if state_of(places.get(p)) != self._states[p]}
+        self._states = {}
         self.memos.keep_filled()
 
     def _last_mark(self, place: Place) -> object:
@@ -324,12 +348,6 @@ class Installer:
             return []
         # The worker has yet to make its connection, so a flag such as `is_open` must stay its own.
         return [(*place, (key,)) for key, value in own.items() if type(value) is bool]
-
-
-def _unimported(world: Part) -> list[str]:
-    """The user's modules that the caller has and tasks use, and that are not imported here."""
-    used = (name for name, source in world.sources.items() if source.is_used and source.is_loaded)
-    return [name for name in used if name not in sys.modules]
 
 
 def _is_pickle(payload: Payload, pickler: VariablePickler) -> bool:

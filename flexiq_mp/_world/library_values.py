@@ -6,32 +6,33 @@ with text is never stored: it goes to local workers with the environment.
 
 from __future__ import annotations
 
-import ast
 import hashlib
 import linecache
 import os
 import sys
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from gc import get_referents
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from flexiq_mp._pickling.registry import DefinitionRegistry
+from flexiq_mp._pickling.by_value.functions import closure_of, globals_read
+from flexiq_mp._pickling.origins import is_user_file
+from flexiq_mp._pickling.pickler import is_importable
+from flexiq_mp._pickling.registry import SCRIPT_MODULES, DefinitionRegistry
 from flexiq_mp._world import library_changes, places, sources
 from flexiq_mp._world.instructions import words_in
 from flexiq_mp._world.library_changes import Statement
 from flexiq_mp._world.parts import LIBRARY_VALUE, LOCAL, Part, Place, Variables, short_checksum
 from flexiq_mp._world.secrets import CREDENTIAL_NAME, current_secrets
 from flexiq_mp._world.setters import Change
-from flexiq_mp._world.settings import LIBRARY_VALUES
+from flexiq_mp._world.settings import EARLIER_LIBRARY_VALUES, LIBRARY_VALUES
 from flexiq_mp._world.variables import VariableWriter
 
 if TYPE_CHECKING:
     from flexiq_mp._world.reach import Reach
 
 _MIN_TEXT_LENGTH = 8
-_CODE = type, ModuleType, FunctionType, BuiltinFunctionType
-_DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
+_MAX_EARLIER_VALUES = 64
 _SALT = os.urandom(16)  # so that a stored token confirms no guessed password
 
 _tokens: dict[tuple[Place, ...], str] = {}  # the latest for these places
@@ -42,8 +43,10 @@ class LibraryValues:
 
     def __init__(self, registry: DefinitionRegistry, part: Part) -> None:
         self.values: dict[Place, Any] = {}  # that were taken
+        self.of_call: set[Place] = set()  # their places, as far as the call's own code uses them
+        self.of_items: set[Place] = set()  # the others, until they are fingerprinted
         self.tokens: set[str] = set()  # of those that only local workers get
-        self._registry = registry
+        self._registry, self._first_part = registry, part
         self._waiting = dict(library_changes.find())
         self._local: VariableWriter | None = None
         found = (place for change in self._waiting for place in change.places)
@@ -73,13 +76,12 @@ class LibraryValues:
             first = change.places[0]
             is_used = places.package_of(first) in third_party or first[-1] in reach.names
             values = self._values_of(change, reach)
+            chosen = writer
             if any(map(_has_text, values.values())):
-                self._local = self._local or VariableWriter(self._registry, {})
-                is_sent = self._local.add_together(values, warns=change.is_direct and is_used)
-            else:
-                is_sent = writer.add_together(values, warns=change.is_direct and is_used)
-            if is_sent:
+                chosen = self._local = self._local or VariableWriter(self._registry, {})
+            if chosen.add_together(values, warns=change.is_direct and is_used):
                 self.values |= values
+                (self.of_call if part is self._first_part else self.of_items).update(values)
                 part.libraries.update(dict.fromkeys(values, True))
 
     def finish(self, part: Part) -> dict[Place, bytes | str]:
@@ -91,21 +93,20 @@ class LibraryValues:
         for members, pickler in local.groups():
             data = pickler.data
             token = f"{LOCAL}{hashlib.sha256(_SALT + data).hexdigest()} {short_checksum(data)}"
-            LIBRARY_VALUES.pop(_tokens.get(tuple(members), ""), None)
             if not pickler.sink.buffers:  # With large arrays, workers can only warn.
-                _tokens[tuple(members)], LIBRARY_VALUES[token] = token, data
+                _publish(tuple(members), token, data)
                 self.tokens.add(token)
             part.variables.append(Variables(tuple(members), token, (), pickler.is_per_run))
         return local.digests
 
-    def fingerprint(self) -> dict[str, str]:
-        """Digests of the values, less a password or an API key."""
-        from flexiq_mp._fingerprint.digests import fingerprint
+    def fingerprint(self, chosen: Iterable[Place]) -> dict[str, str]:
+        """Digests of these values, less a password or an API key."""
+        from flexiq_mp._fingerprint.digests import joined_digest
 
         return {
-            LIBRARY_VALUE + places.name_of(place): "".join(fingerprint(value, "").values())
-            for place, value in sorted(self.values.items(), key=lambda pair: pair[0])
-            if not (type(value) is str and CREDENTIAL_NAME.search(place[-1]))
+            LIBRARY_VALUE + places.name_of(place): joined_digest(value)
+            for place in sorted(chosen)
+            if not (type(value := self.values[place]) is str and CREDENTIAL_NAME.search(place[-1]))
         }
 
     def _values_of(self, change: Change, reach: Reach) -> dict[Place, Any]:
@@ -117,6 +118,15 @@ class LibraryValues:
             elif isinstance(owner := places.get(place[:-1]), type | ModuleType):
                 reach.bound[place] = vars(owner).get(place[-1])  # for futures to watch
         return values
+
+
+def _publish(members: tuple[Place, ...], token: str, data: bytes) -> None:
+    """Make a pickle one of the facts that local workers get, in the place of the last."""
+    last, _tokens[members], LIBRARY_VALUES[token] = _tokens.get(members, token), token, data
+    if last != token and last in LIBRARY_VALUES and last not in _tokens.values():
+        EARLIER_LIBRARY_VALUES[last] = LIBRARY_VALUES.pop(last)
+        for oldest in [*EARLIER_LIBRARY_VALUES][:-_MAX_EARLIER_VALUES]:
+            EARLIER_LIBRARY_VALUES.pop(oldest, None)
 
 
 def _direct(packages: Set[str], reach: Reach | None) -> set[str]:
@@ -162,20 +172,34 @@ def _imported(reach: Reach) -> dict[str, bytes]:
 
 
 def _is_at_top(statement: Statement, text: bytes) -> bool:
-    definitions = (n for n in sources.syntax_of(text).statements if isinstance(n, _DEFINITIONS))
+    definitions = (
+        n for n in sources.syntax_of(text).statements if isinstance(n, sources.DEFINITIONS)
+    )
     return not any(n.lineno <= statement.number <= (n.end_lineno or 0) for n in definitions)
 
 
 def _has_text(root: Any) -> bool:
     """Whether a value has text that could be a secret, and that no mask would hide."""
-    masked, seen = current_secrets().values(), set[int]()
+    masked, seen = current_secrets().values(), dict[int, object]()
     waiting: list[Any] = [root]
     for value in waiting:
         if issubclass(type(value), str | bytes):
             data = value.encode(errors="replace") if isinstance(value, str) else value
             if len(data) >= _MIN_TEXT_LENGTH and data not in masked:
                 return True
-        elif id(value) not in seen and not issubclass(type(value), _CODE):
-            seen.add(id(value))
-            waiting += dict.values(value) if issubclass(type(value), dict) else get_referents(value)
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            waiting += _held_by(value)
     return False
+
+
+def _held_by(value: Any) -> Iterable[Any]:
+    """The values that a pickle of this one would hold. A dict's keys are taken for names."""
+    if type(value) is FunctionType:
+        if is_importable(value) and not is_user_file(value.__code__.co_filename):
+            return ()
+        read = globals_read(value) if value.__globals__.get("__name__") in SCRIPT_MODULES else {}
+        return *read.values(), *closure_of(value).values(), value.__defaults__, value.__kwdefaults__
+    if issubclass(type(value), type | ModuleType | BuiltinFunctionType):
+        return ()
+    return dict.values(value) if issubclass(type(value), dict) else get_referents(value)

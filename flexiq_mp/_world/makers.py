@@ -17,7 +17,6 @@ from flexiq_mp._world import sources
 from flexiq_mp._world.parts import ModuleSource, Place, Unsent
 from flexiq_mp._world.secrets import CREDENTIAL_NAME
 
-_DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 _LOCKS = {"lock", "RLock", "_local", "Condition", "Event", "Semaphore", "BoundedSemaphore"}
 _MAX_DOTS = 16  # Imports may go round in a circle.
 
@@ -90,7 +89,7 @@ def _names_set(statement: ast.stmt) -> Iterator[str]:
     """The variables that a statement binds, assigns a part of, or calls a method of for effect."""
     waiting: list[ast.AST] = [statement]
     for node in waiting:
-        if isinstance(node, _DEFINITIONS):
+        if isinstance(node, sources.DEFINITIONS):
             yield node.name
             declared = (each for each in ast.walk(node) if isinstance(each, ast.Global))
             yield from (name for each in declared for name in each.names)
@@ -114,7 +113,7 @@ def _name_bound(alias: ast.alias) -> str:
 
 def _imported_as(name: str, statement: ast.stmt, package: str) -> Iterator[str]:
     """The full names of what the imports in a statement may bind to this name."""
-    for node in () if isinstance(statement, _DEFINITIONS) else ast.walk(statement):
+    for node in () if isinstance(statement, sources.DEFINITIONS) else ast.walk(statement):
         if isinstance(node, ast.Import):
             yield from (x.name if x.asname else name for x in node.names if _name_bound(x) == name)
         elif isinstance(node, ast.ImportFrom):

@@ -14,7 +14,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
-from flexiq_mp._fingerprint.digests import fingerprint
+from flexiq_mp._fingerprint.digests import joined_digest
 
 _MAX_SECONDS = 60  # for the imports
 
@@ -39,7 +39,7 @@ def _print_digests(names: list[str]) -> None:
     found = {}
     for name in names:
         with contextlib.suppress(ImportError, AttributeError):
-            found[name] = "".join(fingerprint(pkgutil.resolve_name(name), "").values())
+            found[name] = joined_digest(pkgutil.resolve_name(name))
     print(f"\0{json.dumps(found)}")
 
 

@@ -26,6 +26,7 @@ from flexiq_mp._platform import change_time_ns
 from flexiq_mp._world.parts import ModuleSource
 from flexiq_mp.errors import SerializationError
 
+DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 IMPORTS_BY_NAME = frozenset({"import_module", "__import__", "iter_modules", "walk_packages"})
 _CLOCK_SLACK_SECONDS = 1.0  # The system gives a process's start only roughly.
 

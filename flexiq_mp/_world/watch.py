@@ -39,7 +39,10 @@ class WorldWatch:
     def update(self) -> None:
         """Also watch what the world has gained."""
         world = self._world
-        self.volatile = [place for place in world.variables if _is_volatile(place)]
+        in_libraries = world.libraries.values if world.libraries else ()  # These replace workers.
+        self.volatile = [
+            place for place in world.variables if _is_volatile(place) and place not in in_libraries
+        ]
         if self.volatile and _may_outdate_memos(world, self.volatile):
             self.volatile = []
         steady = {p: v for p, v in world.bindings().items() if p and p not in self.volatile}

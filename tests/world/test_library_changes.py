@@ -237,6 +237,31 @@ def test_a_change_counts_in_a_rerun_only_of_a_task_that_uses_the_library(with_sh
     assert "value shop.RATE changed" in with_shop(script.format(3))
 
 
+def test_a_change_counts_if_only_the_items_use_the_library(with_shop):
+    script = """
+        import shop
+        shop.RATE = {}
+        try:
+            same(lambda price: price(1), [shop.price], run_id="a", store="runs.db")
+        except fq.RunMismatchError as error:
+            print(error)
+    """
+    assert with_shop(script.format(2)) == with_shop(script.format(2)) == ""
+    assert "shop.RATE changed" in with_shop(script.format(3))
+
+
+def test_a_run_that_a_fixed_function_finished_matches_that_function(with_shop):
+    with_shop(
+        """
+        import shop
+        shop.RATE = 2
+        fq.map(lambda x: shop.price(None), [1], on_error="collect", run_id="a", store="runs.db")
+        fixed = lambda x: shop.price(x)
+        assert fq.last_run().retry(fixed).result() == same(fixed, [1], run_id="a", store="runs.db")
+        """
+    )
+
+
 def test_a_statement_that_is_new_counts_only_once_it_has_run(with_shop):
     script = """
         import shop
@@ -263,6 +288,7 @@ def test_text_is_never_stored_and_other_workers_say_that_they_lack_it(with_shop)
 
         shop.api_key = secret = "".join(reversed("0123456789abcdef"))
         shop.CODES["login"] = "me", secret
+        shop.show = lambda _: secret
         assert same(look, run_id="a", store="runs.db")[0] == (16, 16)
         with fq.Executor(workers=1) as executor:
             shop.api_key += "!"
@@ -295,6 +321,72 @@ def test_text_is_never_stored_and_other_workers_say_that_they_lack_it(with_shop)
 def test_a_statement_that_workers_run_does_not_meet_its_own_effect(with_shop, script):
     setup = "import shop\ndel shop.CODES['a']\nshop.RATE *= 2\ndef task(x): return shop.price(x)"
     with_shop(f"import shop\n{script}", setup=setup)
+
+
+def test_an_initializer_comes_before_a_library_that_it_imports_and_wins(with_shop):
+    with_shop(
+        """
+        import shop
+
+        def prepare():
+            os.environ["WAS_IMPORTED"] = str("shop" in sys.modules)
+            import shop as own
+            os.environ["RATE"] = str(own.RATE)
+            own.CODES["worker"] = 1
+
+        def look(x):
+            import shop
+            return os.environ["WAS_IMPORTED"], os.environ["RATE"], [*shop.CODES]
+
+        shop.RATE = 3
+        shop.CODES["b"] = 2
+        assert fq.map(look, [0], initializer=prepare) == [("False", "3", ["a", "b", "worker"])]
+        """
+    )
+
+
+def test_a_module_that_workers_cannot_import_does_not_replace_them_for_ever(with_shop):
+    with_shop(
+        """
+        import once, shop
+
+        def task(x):
+            if x:
+                import once
+            return shop.RATE, os.getpid()
+
+        shop.RATE = 3
+        with fq.Executor(workers=1, initializer=int) as executor:
+            [first], [second] = ([*executor.map(task, [0])] for _ in range(2))
+        assert first == second and first[0] == 3
+        """,
+        once="open('taken', 'x').close()",
+    )
+
+
+def test_each_call_has_its_own_values_whatever_came_between(with_shop):
+    with_shop(
+        """
+        import shop
+
+        def task(_):
+            assert os.path.exists("ready")
+            return shop.config.currency
+
+        def spoil(_):
+            shop.RATE = 0
+
+        with fq.Executor(workers=1) as executor:
+            shop.config.currency, shop.RATE = "the first text", 2
+            run = executor.submit_map(task, [0])
+            run.wait()
+            shop.config.currency = "the second text"
+            fq.map(spoil, [0], executor=executor)
+            assert fq.map(shop.price, [1], executor=executor)[0][:2] == (2, "the second text")
+            open("ready", "w").close()
+            assert run.retry().result() == ["the first text"]
+        """
+    )
 
 
 def test_a_patch_may_use_the_compiled_function_or_class_that_it_replaces(project):

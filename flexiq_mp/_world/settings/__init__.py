@@ -19,6 +19,7 @@ __all__ = [
     "ALL_PLUGINS",
     "CACHED_RESULTS",
     "CACHED_RESULTS_FACT",
+    "EARLIER_LIBRARY_VALUES",
     "IMPORTED_TO_SET",
     "LIBRARY_VALUES",
     "LIBRARY_VALUES_FACT",
@@ -37,6 +38,7 @@ TABLE = standard.TABLE | libraries.TABLE
 CACHED_RESULTS: dict[str, Any] = {}
 CACHED_RESULTS_FACT = "cached results"  # their name in `CallerEnvironment.facts`
 LIBRARY_VALUES: dict[str, bytes] = {}  # likewise, the pickles of `library_values` that hold text
+EARLIER_LIBRARY_VALUES: dict[str, bytes] = {}  # some that those replaced, for retries
 LIBRARY_VALUES_FACT = "library values"
 # The names by which code reads the environment, or passes it to a program.
 READS_ENVIRONMENT = frozenset({"environ", "getenv", "subprocess", "system", "expandvars"})
