@@ -32,6 +32,7 @@ _PATCH = re.compile(
 _LONG_STRING = re.compile(r"(\"{3}|'{3}).*?\1", re.DOTALL)  # such as a docstring with an example
 _IMPORT = re.compile(r"from ([\w.]+) import")
 _RENAMING = re.compile(r" ([\w.]+) as (\w+)")
+_NO_LIBRARIES = frozenset({"flexiq_mp", *SCRIPT_MODULES})
 _HOOK = re.compile(r"hook$|warning$")  # Workers have their own, which report to the caller.
 
 
@@ -177,7 +178,7 @@ def _closure(packages: frozenset[str], module_count: int) -> Set[str]:
     for name, module in list(sys.modules.items()):
         if not user_file(module):  # Those are followed more closely, by `Reach`.
             modules.setdefault(name.partition(".")[0], []).append(name)
-    found = {*packages, "builtins"}.difference(SCRIPT_MODULES)
+    found = {*packages, "builtins"} - _NO_LIBRARIES
     for package in (waiting := list(found - {"builtins"})):
         new = _imported_by(tuple(modules.get(package, ()))) - found
         # The standard library holds other packages' objects only as hooks and cached values.
@@ -195,4 +196,4 @@ def _imported_by(modules: tuple[str, ...]) -> frozenset[str]:
     kinds = type, FunctionType
     names |= {getattr(each, "__module__", None) for each in values if issubclass(type(each), kinds)}
     found = frozenset(name.partition(".")[0] for name in names if type(name) is str)
-    return found.difference(SCRIPT_MODULES, ["flexiq_mp"])
+    return found - _NO_LIBRARIES
