@@ -401,7 +401,7 @@ def test_a_patch_may_use_the_compiled_function_or_class_that_it_replaces(project
 
         warnings.simplefilter("error")
         datetime.date = Fixed
-        builtins.round = functools.partial(round, ndigits=1)
+        builtins.round = functools.partial(lambda real, x, ndigits=1: real(x, ndigits), round)
         for _ in range(2):
             found = same(lambda x: (str(datetime.date.today()), round(x / 3)))
             assert found[0] == ("2020-01-02", 0.3)
