@@ -20,4 +20,4 @@ def install_world(store: Store, key: int, serializer: Serializer) -> None:
     environment = WorkerEnvironment(Limits(thread_share(1)))
     environment.enter(current_environment(record.settings, is_own_call=False), world)
     environment.install(serializer)
-    environment.warn_of_differences()
+    environment.check_variables()

@@ -21,6 +21,7 @@ from flexiq_mp._worker.modules import Modules
 from flexiq_mp._world import places, settings
 from flexiq_mp._world.parts import ModuleSource, Part, Place
 from flexiq_mp._world.settings import Options
+from flexiq_mp.errors import SerializationError
 
 if TYPE_CHECKING:
     from flexiq_mp._world.cached_results import WorkerResults
@@ -31,6 +32,11 @@ _DEFAULT: Any = object()
 _DIFFERS = (
     "{} cannot be copied to workers, and the one that their import makes differs from yours."
     " Tasks use theirs: set it up in an initializer, as in Executor(initializer=...)"
+)
+_LACKING = (
+    "This worker lacks your change to {}, which is not stored or sent to Dask because its text may"
+    " be a secret. Run the script again with local workers, or make the change in an initializer or"
+    " at the top of a module that the task uses"
 )
 _OTHER_RESULT = (
     "The cached result of {}() may differ between your process and its workers, which call the"
@@ -160,9 +166,14 @@ class WorkerEnvironment:
             libraries={p: is_sent and is_due(p) for p, is_sent in world.libraries.items()},
         )
 
-    def warn_of_differences(self) -> None:
-        """Name the variables that are not the caller's, now that any initializer has run."""
+    def check_variables(self) -> None:
+        """Name the variables that are not the caller's, now that any initializer has run.
+
+        One that tasks plainly depend on is an error: a rerun would take their results for right.
+        """
         for place in self._differing:
+            if any(each.is_required and place in each.places for each in self._world.variables):
+                raise SerializationError(_LACKING.format(places.name_of(place)))
             message = _DIFFERS.format(places.name_of(place))
             warnings.warn_explicit(message, RuntimeWarning, _file_of(place[0]), 0)
 

@@ -201,7 +201,7 @@ class MessageHandler:
             self._environment.install(run.serializer)
             if self._environment.has_stale_memos():
                 return None
-            self._environment.warn_of_differences()
+            self._environment.check_variables()
             self._current_run = run
         return run.serializer
 

@@ -49,6 +49,7 @@ class LibraryValues:
         self._registry, self._first_part = registry, part
         self._waiting = dict(library_changes.find())
         self._local: VariableWriter | None = None
+        self._required: set[Place] = set()  # those that tasks plainly depend on
         found = (place for change in self._waiting for place in change.places)
         part.libraries.update((p, False) for p in found if not library_changes.is_unchanged(p))
 
@@ -74,13 +75,17 @@ class LibraryValues:
                     part.libraries.pop(place, None)
                 continue
             first = change.places[0]
-            is_used = places.package_of(first) in third_party or first[-1] in reach.names
+            name = first[-2] if first[-1] == places.CONTENTS else first[-1]
+            is_used = places.package_of(first) in third_party or name in reach.names
             values = self._values_of(change, reach)
             chosen = writer
             if any(map(_has_text, values.values())):
                 chosen = self._local = self._local or VariableWriter(self._registry, {})
-            if chosen.add_together(values, warns=change.is_direct and is_used):
+            is_plain = change.is_direct and is_used
+            if chosen.add_together(values, warns=is_plain):
                 self.values |= values
+                if is_plain and part is self._first_part:
+                    self._required.update(p for p in values if not self._is_credential(p))
                 (self.of_call if part is self._first_part else self.of_items).update(values)
                 part.libraries.update(dict.fromkeys(values, True))
 
@@ -96,7 +101,10 @@ class LibraryValues:
             if not pickler.sink.buffers:  # With large arrays, workers can only warn.
                 _publish(tuple(members), token, data)
                 self.tokens.add(token)
-            part.variables.append(Variables(tuple(members), token, (), pickler.is_per_run))
+            is_required = not self._required.isdisjoint(members)
+            part.variables.append(
+                Variables(tuple(members), token, (), pickler.is_per_run, is_required)
+            )
         return local.digests
 
     def fingerprint(self, chosen: Iterable[Place]) -> dict[str, str]:
@@ -104,10 +112,13 @@ class LibraryValues:
         from flexiq_mp._fingerprint.digests import joined_digest
 
         return {
-            LIBRARY_VALUE + places.name_of(place): joined_digest(value)
+            LIBRARY_VALUE + places.name_of(place): joined_digest(self.values[place])
             for place in sorted(chosen)
-            if not (type(value := self.values[place]) is str and CREDENTIAL_NAME.search(place[-1]))
+            if not self._is_credential(place)
         }
+
+    def _is_credential(self, place: Place) -> bool:
+        return type(self.values[place]) is str and bool(CREDENTIAL_NAME.search(place[-1]))
 
     def _values_of(self, change: Change, reach: Reach) -> dict[Place, Any]:
         """Those of a change's variables that may differ in a worker, and are not yet taken."""

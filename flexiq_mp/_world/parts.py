@@ -40,6 +40,7 @@ class Variables(NamedTuple):
     data: bytes | str  # the pickle, the name of the definition that holds a large one, or a token
     secrets: tuple[tuple[str, int], ...] = ()  # the names of those left out, with their lengths
     is_per_run: bool = False  # it holds script code or a generator, which belong to one run
+    is_required: bool = False  # a worker that lacks the token's value must not run tasks
 
 
 class Outline(NamedTuple):

@@ -62,6 +62,32 @@ def test_the_callers_environment_and_directory_stay_at_home(remote, monkeypatch)
     assert Path(folder).name == "machine-0"
 
 
+def test_a_task_that_lacks_a_change_to_its_library_says_so(remote):
+    script = """
+        import mimetypes, sys
+        import flexiq_mp as fq
+        from distributed import Client
+        from flexiq_mp.dask import DaskPool
+
+        def task(name):
+            return mimetypes.suffix_map.get(name)
+
+        def prepare():
+            mimetypes.suffix_map[".z"] = ".archive.gz"
+
+        mimetypes.suffix_map[".z"] = ".archive.gz"
+        with Client(sys.argv[1]) as client, fq.Executor(pool=DaskPool(client)) as executor:
+            try:
+                fq.map(task, [".z"], executor=executor)
+            except fq.WorkerStartError as error:
+                print(error)
+            print(fq.map(task, [".z"], executor=executor, initializer=prepare))
+        """
+    refusal, result = run_script(script, remote.scheduler.address)[0].splitlines()
+    assert "lacks your change to mimetypes.suffix_map" in refusal
+    assert result == "['.archive.gz']"
+
+
 def test_the_users_modules_travel_and_an_edit_is_seen(remote, importable):
     write(
         {

@@ -278,7 +278,7 @@ def test_a_statement_that_is_new_counts_only_once_it_has_run(with_shop):
     assert "shop.CODES is new" in with_shop(script.format(change, ""))
 
 
-def test_text_is_never_stored_and_other_workers_say_that_they_lack_it(with_shop):
+def test_text_is_never_stored(with_shop):
     with_shop(
         """
         import pathlib, shop, warnings
@@ -300,9 +300,44 @@ def test_text_is_never_stored_and_other_workers_say_that_they_lack_it(with_shop)
             assert secret.encode() not in path.read_bytes()
         """
     )
+
+
+def test_another_worker_may_have_its_own_key(with_shop):
+    with_shop(
+        """
+        import shop
+
+        shop.api_key = "0123456789abcdef"
+        fq.Client("runs.db").submit_map(lambda _: shop.api_key, [0])
+        """
+    )
     serve = sys.executable, "-m", "flexiq_mp", "worker", "--store", "runs.db", "--drain"
     served = subprocess.run(serve, capture_output=True, text=True, check=True, timeout=30)
     assert "shop.api_key cannot be copied" in served.stderr
+
+
+@pytest.mark.parametrize("workers", ["0", "1"])
+def test_a_resume_that_lacks_a_change_leaves_its_items_to_the_script(with_shop, workers):
+    script = """
+        import shop
+
+        def task(x):
+            assert x == 1 or os.path.exists("ready")
+            with open("calls", "a") as file:
+                file.write(str(x))
+            return shop.config.currency
+
+        shop.config.currency = "Swiss francs"
+        print(fq.map(task, [1, 2], workers=1, run_id="a", store="runs.db", on_error="skip"))
+        """
+    assert with_shop(script) == "['Swiss francs']"
+    Path("ready").touch()
+    resume = "-m", "flexiq_mp", "resume", "a", "--store", "runs.db", "--workers", workers
+    resumed = subprocess.run([sys.executable, *resume], capture_output=True, text=True, timeout=30)
+    assert resumed.returncode
+    assert "lacks your change to shop.config.currency" in resumed.stdout + resumed.stderr
+    assert with_shop(script) == "['Swiss francs', 'Swiss francs']"
+    assert Path("calls").read_text() == "12"
 
 
 @pytest.mark.parametrize(
