@@ -38,6 +38,14 @@ _LACKING = (
     " be a secret. Run the script again with local workers, or make the change in an initializer or"
     " at the top of a module that the task uses"
 )
+_UNPICKLABLE = (
+    "Workers lack your change to {}, because its value cannot be pickled. Make the change in an"
+    " initializer, as in Executor(initializer=...), or use a plain function in the place of a Mock"
+)
+_NOT_CALLED = (
+    "Workers lack your call of {}, which changes compiled code's state that cannot be copied. Make"
+    " the call in an initializer too, as in Executor(initializer=...)"
+)
 _OTHER_RESULT = (
     "The cached result of {}() may differ between your process and its workers, which call the"
     " function themselves. To change theirs, use an initializer, as in Executor(initializer=...)"
@@ -169,13 +177,17 @@ class WorkerEnvironment:
     def check_variables(self) -> None:
         """Name the variables that are not the caller's, now that any initializer has run.
 
-        One that tasks plainly depend on is an error: a rerun would take their results for right.
+        One that the user's code has changed is an error: a rerun would take the results for right.
         """
+        world = self._world
         for place in self._differing:
-            if any(each.is_required and place in each.places for each in self._world.variables):
-                raise SerializationError(_LACKING.format(places.name_of(place)))
-            message = _DIFFERS.format(places.name_of(place))
-            warnings.warn_explicit(message, RuntimeWarning, _file_of(place[0]), 0)
+            name = places.name_of(place)
+            if any(each.is_required and place in each.places for each in world.variables):
+                raise SerializationError(_LACKING.format(name))
+            if any(each.is_required and place == each.place for each in world.unsent):
+                message = _NOT_CALLED if place[-1] == places.CALLED else _UNPICKLABLE
+                raise SerializationError(message.format(name))
+            warnings.warn_explicit(_DIFFERS.format(name), RuntimeWarning, _file_of(place[0]), 0)
 
     def warn_of_other_results(self) -> None:
         """Name the cached functions whose results, as tasks have had them, are not the caller's."""

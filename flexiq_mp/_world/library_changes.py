@@ -29,6 +29,7 @@ _ONE_OF_TARGETS = re.compile(r"[ \n](\w+\.[\w.]+)(?=(?:, [\w.]+)* = )")  # `a.x,
 _PATCH = re.compile(
     rf"""(patch(?:\.\w+)?|setattr|setitem)\(\s*["']?({_NAME})(?:["']?,\s*["'](\w+)["'])?"""
 )
+_ARGUMENT = re.compile(rf" ?\(\s*({_NAME}[,)])")
 _LONG_STRING = re.compile(r"(\"{3}|'{3}).*?\1", re.DOTALL)  # such as a docstring with an example
 _IMPORT = re.compile(r"from ([\w.]+) import")
 _RENAMING = re.compile(r" ([\w.]+) as (\w+)")
@@ -44,6 +45,7 @@ class Statement(NamedTuple):
     line: str
     number: int
     module: str = ""  # empty for the script or a cell
+    argument: str = ""  # a setter's first, if that is a dotted name, with the "," or ")" after it
 
 
 class _Syntax(NamedTuple):
@@ -80,20 +82,33 @@ def packages_behind(packages: Iterable[str]) -> Set[str]:
     return _closure(frozenset(packages), len(sys.modules))
 
 
+def have_run(statements: Iterable[Statement]) -> bool:
+    """Whether this process may have run any of these calls so far."""
+    from flexiq_mp._world.compiled_setters import lines_run
+
+    lines = lines_run((text, each.get("__name__") in SCRIPT_MODULES) for text, each in _texts())
+    return any((each.number, each.line) in lines for each in statements)
+
+
+def _texts() -> list[tuple[str, dict[str, Any]]]:
+    """The user's modules, script and cells, each with its globals."""
+    main = attributes(sys.modules.get(MAIN))
+    texts = [(_text_of(user_file(each), id(each.__spec__)), vars(each)) for each in user_modules()]
+    return texts + [(cell, main) for cell in dict.fromkeys(sources.cells())]
+
+
 @functools.lru_cache(1)
 def _find(counts: object) -> Mapping[Change, Set[Statement]]:
     """`counts` differs when there may be new statements, or new names for them to use."""
     main = attributes(sys.modules.get(MAIN))
-    texts = [(_text_of(user_file(each), id(each.__spec__)), vars(each)) for each in user_modules()]
-    texts += [(cell, main) for cell in dict.fromkeys(sources.cells())]
     found: dict[Change, set[Statement]] = {}
-    for text, namespace in texts:
+    for text, namespace in _texts():
         syntax, module = _syntax_of(text), "" if namespace is main else namespace["__name__"]
-        by_target: dict[tuple[str, str], list[Change]] = {}
+        by_target: dict[tuple[str, ...], list[Change]] = {}
         for each in syntax.statements:
-            if each[:2] not in by_target:
-                by_target[each[:2]] = [*_resolve(each.name, each.mark, syntax, namespace)]
-            for change in by_target[each[:2]]:
+            if (target := (each.name, each.mark, each.argument)) not in by_target:
+                by_target[target] = [*_resolve(each, syntax, namespace)]
+            for change in by_target[target]:
                 found.setdefault(change, set()).add(each._replace(module=module))
     return {change: found[change] for change in sorted(found)}
 
@@ -124,7 +139,9 @@ def _syntax_of(text: str) -> _Syntax:
     statements, lines, number, counted = [], text.split("\n"), 0, 0
     for at, name, mark in sorted(set(targets)):
         number, counted = number + text.count("\n", counted, at), at
-        statements.append(Statement(name, mark, lines[number].strip(), number))
+        call = setters.SETTER.match(name.rpartition(".")[2]) and _ARGUMENT.match(text, at)
+        statement = Statement(name, mark, lines[number].strip(), number)
+        statements.append(statement._replace(argument=call[1]) if call else statement)
     aliases |= {alias: name for name, alias in _RENAMING.findall(text) if name != alias}
     return _Syntax(statements, aliases, tuple(dict.fromkeys(_IMPORT.findall(text))))
 
@@ -134,8 +151,33 @@ def _may_change(callee: str) -> bool:
     return bool(setters.MUTATOR.fullmatch(name) or setters.SETTER.match(name))
 
 
-def _resolve(name: str, mark: str, syntax: _Syntax, namespace: dict[str, Any]) -> Iterator[Change]:
+def _resolve(statement: Statement, syntax: _Syntax, namespace: dict[str, Any]) -> Iterator[Change]:
     """Yield what a statement changes, if that is a library's."""
+    owner, member, last = _look_up(statement.name, syntax, namespace)
+    if (mark := statement.mark) == "(":
+        if _is_table(owner) and setters.MUTATOR.fullmatch(last):
+            yield Change(((*owner.place, CONTENTS),))
+        elif changes := [*setters.changes_by(last, member, owner)]:
+            yield from changes
+        elif setters.SETTER.match(last):
+            from flexiq_mp._world import compiled_setters
+
+            _, argument, _ = _look_up(statement.argument[:-1], syntax, namespace)
+            place = compiled_setters.of_abc(last, owner, argument.value, namespace["__name__"])
+            if place := place or compiled_setters.of_function(
+                last, member, owner, statement.argument
+            ):
+                yield Change((place,))
+    elif mark != "=" and _is_table(member):
+        yield Change(((*member.place, CONTENTS),))
+    elif mark != "[" and owner.place and not _HOOK.search(last):
+        is_option = not issubclass(type(owner.value), type | ModuleType)
+        if not (is_option and places.package_of(owner.place) in setters.MANAGED):
+            yield Change(((*owner.place, last),))
+
+
+def _look_up(name: str, syntax: _Syntax, namespace: dict[str, Any]) -> tuple[Member, Member, str]:
+    """What a dotted name stands for, after the owner of that and before its last word."""
     first, *words = name.split(".")
     if first in syntax.aliases and not _root(first, syntax, namespace).place:
         aliased, *between = syntax.aliases[first].split(".")
@@ -144,17 +186,7 @@ def _resolve(name: str, mark: str, syntax: _Syntax, namespace: dict[str, Any]) -
     owner, member = Member((), MISSING), _root(first, syntax, namespace)
     for word in words:
         owner, member = member, setters.member_of(member, word)
-    if mark == "(":
-        if _is_table(owner) and setters.MUTATOR.fullmatch(words[-1]):
-            yield Change(((*owner.place, CONTENTS),))
-        else:
-            yield from setters.changes_by(name.rpartition(".")[2], member, owner)
-    elif mark != "=" and _is_table(member):
-        yield Change(((*member.place, CONTENTS),))
-    elif mark != "[" and owner.place and not _HOOK.search(words[-1]):
-        is_option = not issubclass(type(owner.value), type | ModuleType)
-        if not (is_option and places.package_of(owner.place) in setters.MANAGED):
-            yield Change(((*owner.place, words[-1]),))
+    return owner, member, words[-1] if words else first
 
 
 def _is_table(member: Member) -> bool:

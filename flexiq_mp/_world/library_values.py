@@ -22,7 +22,15 @@ from flexiq_mp._pickling.registry import SCRIPT_MODULES, DefinitionRegistry
 from flexiq_mp._world import library_changes, places, sources
 from flexiq_mp._world.instructions import words_in
 from flexiq_mp._world.library_changes import Statement
-from flexiq_mp._world.parts import LIBRARY_VALUE, LOCAL, Part, Place, Variables, short_checksum
+from flexiq_mp._world.parts import (
+    LIBRARY_VALUE,
+    LOCAL,
+    Part,
+    Place,
+    Unsent,
+    Variables,
+    short_checksum,
+)
 from flexiq_mp._world.secrets import CREDENTIAL_NAME, current_secrets
 from flexiq_mp._world.setters import Change
 from flexiq_mp._world.settings import EARLIER_LIBRARY_VALUES, LIBRARY_VALUES
@@ -49,7 +57,7 @@ class LibraryValues:
         self._registry, self._first_part = registry, part
         self._waiting = dict(library_changes.find())
         self._local: VariableWriter | None = None
-        self._required: set[Place] = set()  # those that tasks plainly depend on
+        self._required: set[Place] = set()  # those that a worker must have
         found = (place for change in self._waiting for place in change.places)
         part.libraries.update((p, False) for p in found if not library_changes.is_unchanged(p))
 
@@ -70,21 +78,27 @@ class LibraryValues:
         by_workers = set(_run_by_workers({s for each in due.values() for s in each}, reach))
         third_party = _direct(packages, reach) - sys.stdlib_module_names
         for change in sorted(due, key=lambda each: not due[each] <= by_workers):
+            first = change.places[0]
+            if first[-1] == places.CALLED:
+                # Which of the calls workers repeat is the user's choice.
+                if due[change].isdisjoint(by_workers) and library_changes.have_run(due[change]):
+                    part.unsent.append(Unsent(first, "", {}, False, is_required=True))
+                continue
             if due[change] <= by_workers:
                 for place in set(change.places) - self.values.keys():
                     part.libraries.pop(place, None)
                 continue
-            first = change.places[0]
             name = first[-2] if first[-1] == places.CONTENTS else first[-1]
             is_used = places.package_of(first) in third_party or name in reach.names
             values = self._values_of(change, reach)
             chosen = writer
             if any(map(_has_text, values.values())):
                 chosen = self._local = self._local or VariableWriter(self._registry, {})
-            is_plain = change.is_direct and is_used
-            if chosen.add_together(values, warns=is_plain):
+            # What a setter gives to another library, and cannot be pickled, is a hook or a client.
+            is_required = change.is_direct and (is_used or not change.is_by_setter)
+            if chosen.add_together(values, is_required=is_required):
                 self.values |= values
-                if is_plain and part is self._first_part:
+                if change.is_direct:
                     self._required.update(p for p in values if not self._is_credential(p))
                 (self.of_call if part is self._first_part else self.of_items).update(values)
                 part.libraries.update(dict.fromkeys(values, True))
@@ -98,7 +112,7 @@ class LibraryValues:
         for members, pickler in local.groups():
             data = pickler.data
             token = f"{LOCAL}{hashlib.sha256(_SALT + data).hexdigest()} {short_checksum(data)}"
-            if not pickler.sink.buffers:  # With large arrays, workers can only warn.
+            if not pickler.sink.buffers:  # With large arrays, no worker gets it.
                 _publish(tuple(members), token, data)
                 self.tokens.add(token)
             is_required = not self._required.isdisjoint(members)

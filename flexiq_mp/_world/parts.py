@@ -59,6 +59,7 @@ class Unsent(NamedTuple):
     type_name: str
     checksums: dict[int, int]
     is_made_on_demand: bool  # whether the task's code may make it, so that a worker may lack it
+    is_required: bool = False  # a worker whose value differs must not run tasks
 
 
 class CachedResult(NamedTuple):

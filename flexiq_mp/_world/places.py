@@ -18,6 +18,7 @@ MISSING: Any = object()
 STATE = "<attributes>"  # of an object that is known by its identity, and so is changed in place
 CONTENTS = "<contents>"  # of a container that others hold too, and so is changed in place
 REGISTRY = "<registry>"  # of a `functools.singledispatch` function
+CALLED = "<called>"  # of a compiled setter, whose effect cannot be read
 CONTEXT_VALUE = "<value>"  # of a context variable, as a list of one value or none
 
 assigned_by_calls: set[Place] = set()  # in a worker, since the world was last installed
@@ -27,7 +28,8 @@ _first_tokens: dict[ContextVar[Any], Token[Any]] = {}
 
 def name_of(place: Place) -> str:
     """The place as code would spell it, such as `lib.TABLE['a']`."""
-    steps = (f".{s}" if type(s) is str else f"[{s[0]!r}]" for s in place[1:] if s != CONTENTS)
+    shown = (step for step in place[1:] if step not in (CONTENTS, CALLED))
+    steps = (f".{step}" if type(step) is str else f"[{step[0]!r}]" for step in shown)
     return str(place[0]) + "".join(steps)
 
 

@@ -22,7 +22,8 @@ from flexiq_mp._world.parts import Place
 from flexiq_mp._world.places import CONTENTS, MISSING
 
 SETTER = re.compile(
-    r"(un|de)?register|add|set(?!up)|configure|enable|disable|(use|install|patch|update|remove|del|load)_"
+    r"(un|de)?register|add|set(?!up)|SetConfig|configure|enable|disable"
+    r"|(use|install|patch|update|remove|del|load)_"
 )
 MUTATOR = re.compile(r"add|append|clear|discard|extend|insert|pop|remove|setdefault|sort|\w*update")
 _ITEM_WRITES = "STORE_SUBSCR", "DELETE_SUBSCR"
@@ -60,6 +61,7 @@ class Change(NamedTuple):
 
     places: tuple[Place, ...]
     is_direct: bool = True  # False for a setter's helper, which may only prepare a resource
+    is_by_setter: bool = False
 
 
 class _Call(NamedTuple):
@@ -140,7 +142,7 @@ def changes_by(name: str, callee: Member, owner: Member) -> Iterator[Change]:
                 waiting.append((each, depth + 1))
     for change in changes:
         if left := sorted(set(change.places) - barred):
-            yield Change(tuple(left), change.is_direct)
+            yield Change(tuple(left), change.is_direct, is_by_setter=True)
 
 
 def _call_of(name: str, callee: Member, owner: Member) -> _Call | None:

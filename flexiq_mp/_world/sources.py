@@ -49,7 +49,7 @@ def syntax_of(text: bytes) -> ModuleSyntax:
         statements = []
     imports: set[Import] = set()
     assigned: set[str] = set()
-    for node in _all_statements(statements):
+    for node in all_statements(statements):
         if isinstance(node, ast.Import):
             imports.update(Import(alias.name) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -62,12 +62,12 @@ def syntax_of(text: bytes) -> ModuleSyntax:
     return ModuleSyntax(statements, frozenset(imports), decorated, undecorated)
 
 
-def _all_statements(statements: Iterable[ast.AST]) -> Iterator[ast.AST]:
+def all_statements(statements: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """`ast.walk` without the expressions, which are most of the tree."""
     for node in statements:
         yield node
         for field in ("body", "orelse", "finalbody", "handlers", "cases"):
-            yield from _all_statements(getattr(node, field, ()))
+            yield from all_statements(getattr(node, field, ()))
 
 
 @functools.lru_cache(1024)

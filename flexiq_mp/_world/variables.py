@@ -140,6 +140,7 @@ class VariableWriter:
         self._patches: list[object] = []
         self._unsent: list[Place] = []
         self._unpicklable: dict[Place, Any] = {}
+        self._required: set[Place] = set()  # those that the user's code has put in a library
         self._outlined: set[Place] = set()
 
     def add(self, place: Place, value: Any, *, is_patch: bool = False) -> None:
@@ -152,7 +153,7 @@ class VariableWriter:
                 Outline(place[:-1], type(places.get(place[:-1])).__qualname__, [], {})
             )
 
-    def add_together(self, values: Mapping[Place, Any], *, warns: bool) -> bool:
+    def add_together(self, values: Mapping[Place, Any], *, is_required: bool) -> bool:
         """Add some of a library's variables: each whole, and all of them or none."""
         patches = [each for each in values.values() if _is_users_function(each)]
         self._patches += patches
@@ -160,7 +161,9 @@ class VariableWriter:
         for place in values if unsent else ():
             for taken in (self._pickled, self.digests, self._unpicklable):
                 taken.pop(place, None)
-        self._unpicklable |= unsent if warns else {}
+        if is_required:
+            self._unpicklable |= unsent
+            self._required.update(unsent)
         return not unsent
 
     def finish(self, reached: Iterable[tuple[str, CodeType]]) -> list[Variables]:
@@ -169,7 +172,11 @@ class VariableWriter:
 
     def describe_unsent(self, reached: list[CodeType]) -> list[Unsent]:
         """What lets workers check the values that stay their own."""
-        found = [unsent.describe(p, value, reached) for p, value in self._unpicklable.items() if p]
+        found = [
+            unsent.describe(place, value, reached, is_required=place in self._required)
+            for place, value in self._unpicklable.items()
+            if place
+        ]
         # The parts of an outlined container are checked one by one.
         return [e._replace(checksums={}) if e.place in self._outlined else e for e in found]
 

@@ -465,3 +465,182 @@ def test_a_patch_may_use_the_compiled_function_or_class_that_it_replaces(project
 def test_real_libraries(project, library, change, task):
     pytest.importorskip(library)
     project(f"import {library}\n{change}\nsame(lambda x: {task})")
+
+
+REFUSED = """
+    def refusal(call):
+        try:
+            call()
+        except fq.WorkerStartError as error:
+            return str(error)
+        raise AssertionError("not refused")
+"""
+
+
+@pytest.fixture
+def refusing(with_shop):
+    """As `with_shop`, and the script has `refusal(call)`, which gives the message."""
+    return lambda script, **modules: with_shop(
+        textwrap.dedent(REFUSED) + textwrap.dedent(script), **modules
+    )
+
+
+@pytest.mark.parametrize(
+    ("target", "task"),
+    [
+        ("shop.price", "lambda x: shop.price(x)"),
+        ("shop.price", "mall.buy"),
+        ("own.fetch", "own.task"),
+        ("own.fetch", "lambda x: own.fetch(x)"),
+        ("own.Client.get", "own.task"),
+    ],
+)
+def test_a_mock_is_refused_and_what_it_stands_for_is_never_called(refusing, target, task):
+    refusing(
+        f"""
+        import mall, own, shop
+        from unittest import mock
+
+        for options in {{}}, dict(autospec=True):
+            with mock.patch({target!r}, return_value=5, **options):
+                assert "change to {target}" in refusal(lambda: fq.map({task}, [1]))
+        assert not os.path.exists("fetched")
+        same({task})
+        """,
+        own="""
+            class Client:
+                def get(self): open("fetched", "w").close()
+            def fetch(x): return Client().get()
+            def task(x): return fetch(x)
+        """,
+    )
+
+
+def test_a_mock_that_workers_make_too_is_no_obstacle(project):
+    project(
+        """
+        import own, warnings
+        from unittest import mock
+
+        def prepare():
+            own.fetch = mock.Mock(return_value=3)
+
+        warnings.simplefilter("error")
+        prepare()
+        assert same(own.task, initializer=prepare)[0] == (3, 4)
+        """,
+        own="""
+            from unittest import mock
+            spare = mock.MagicMock(return_value=4)
+            def fetch(): return 0
+            def task(x): return fetch(), spare()
+        """,
+    )
+
+
+def test_a_value_that_cannot_be_pickled_is_refused_until_an_initializer_makes_it(refusing):
+    refusing(
+        """
+        import mall, shop, threading
+
+        class Rate:
+            lock = None
+            def __rmul__(self, x): return 9 * x
+
+        def prepare():
+            rate = Rate()
+            rate.lock = threading.Lock()
+            shop.RATE = rate
+
+        prepare()
+        assert "change to shop.RATE" in refusal(lambda: fq.map(mall.buy, [1]))
+        late = iter([abs] * 3000 + [mall.buy])
+        assert "change to shop.RATE" in refusal(lambda: fq.map(lambda call: call(1), late))
+        assert same(mall.buy, initializer=prepare)[0][0] == 9
+        same(abs)
+        """
+    )
+
+
+@pytest.mark.parametrize(
+    "submit",
+    ["mall.buy, [1]", "lambda call: call(1), iter([abs] * 3000 + [mall.buy])"],
+    ids=["through another library", "through a late item"],
+)
+def test_another_worker_refuses_text_that_it_lacks(with_shop, submit):
+    with_shop(
+        f"""
+        import mall, shop
+
+        shop.set_currency("Swiss francs")
+        fq.Client("runs.db").submit_map({submit})
+        """
+    )
+    serve = sys.executable, "-m", "flexiq_mp", "worker", "--store", "runs.db", "--drain"
+    served = subprocess.run(serve, capture_output=True, text=True, timeout=30)
+    assert "lacks your change to shop.config.currency" in served.stdout + served.stderr
+
+
+PREFIX = """
+    from lxml import etree
+    from lxml.etree import register_namespace
+
+    def task(_):
+        return etree.tostring(etree.Element("{urn:a}b"))
+
+    def prepare():
+        etree.register_namespace("a", "urn:a")
+
+    def is_refused():
+        try:
+            same(task)
+        except fq.WorkerStartError as error:
+            return "call of lxml.etree.register_namespace" in str(error)
+        return False
+"""
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "assert not is_refused()\nregister_namespace('a', 'urn:a')\nassert is_refused()",
+        "assert not is_refused()\nprepare()\nassert is_refused()",
+        "def main():\n assert not is_refused()\n prepare()\n assert is_refused()\nmain()",
+        "for turn in 0, 1:\n assert is_refused() or not turn\n prepare()",
+        "import other\nassert is_refused()\nsame(abs)",
+        "import guarded\nassert not is_refused()",
+        "prepare()\nassert b'a:b' in same(task, initializer=prepare)[0]",
+        "import other\nassert b'a:b' in same(other.task)[0]",
+        "import pyarrow\npyarrow.set_cpu_count(1)\nsame(lambda x: pyarrow.scalar(x).as_py())",
+    ],
+    ids=["top", "helper", "main", "loop", "module", "guard", "initializer", "import", "harmless"],
+)
+def test_a_compiled_setter_is_refused_once_it_has_run_unless_workers_run_it(project, script):
+    call = "etree.register_namespace('a', 'urn:a')"
+    project(
+        textwrap.dedent(PREFIX) + script,
+        other=f"from lxml import etree\n{call}\n"
+        "def task(_): return etree.tostring(etree.Element('{urn:a}b'))",
+        guarded=f"from lxml import etree\nif __name__ == '__main__':\n    {call}",
+    )
+
+
+def test_registering_a_class_from_elsewhere_with_an_abc_is_refused(refusing):
+    refusing(
+        """
+        import decimal, numbers
+
+        class Own:
+            pass
+
+        def prepare():
+            numbers.Real.register(decimal.Decimal)
+
+        task = lambda _: [issubclass(each, numbers.Real) for each in (Own, decimal.Decimal)]
+        numbers.Real.register(Own)
+        assert same(task)[0] == [True, False]
+        prepare()
+        assert "call of numbers.Real.register" in refusal(lambda: same(task))
+        assert same(task, initializer=prepare)[0] == [True, True]
+        """
+    )
