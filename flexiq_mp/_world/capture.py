@@ -99,6 +99,7 @@ class World:
         self.cached: dict[Any, CallerResults] = {}  # by function
         self.packages: set[str] = set()  # of all that was met
         self.sources: dict[str, ModuleSource] = {}
+        self._changes = library_changes.find()
         self.libraries: LibraryValues | None = None  # if the user's code may change any
         registry.met = self.met
         self._registry = registry
@@ -124,7 +125,7 @@ class World:
         if self._is_first:
             part.settings.update({n: self._pickle(n, each) for n, each in self.settings.items()})
             part.plugins.extend(sorted(filter(sys.modules.get, settings.ALL_PLUGINS)))
-            if library_changes.find():
+            if self._changes:
                 from flexiq_mp._world.library_values import LibraryValues
 
                 self.libraries = LibraryValues(self._registry, part)
@@ -169,6 +170,12 @@ class World:
         registry.streams.is_enabled = False
         now = {place: try_pickle(registry, [places.get(place)]) for place in self._digests}
         return [p for p, each in now.items() if each is None or each.digest != self._digests[p]]
+
+    def lacks_library_changes(self) -> bool:
+        """Whether a new cell or module may change a library, or a compiled setter has since run."""
+        to_come = self.libraries.calls_to_come if self.libraries else ()
+        is_called = bool(to_come) and library_changes.have_run(to_come)
+        return is_called or library_changes.find() != self._changes
 
     def take_libraries(self) -> set[str]:
         """The packages of all that was met since the last call, and after the call's own code."""

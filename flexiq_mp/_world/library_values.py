@@ -54,6 +54,7 @@ class LibraryValues:
         self.of_call: set[Place] = set()  # their places, as far as the call's own code uses them
         self.of_items: set[Place] = set()  # the others, until they are fingerprinted
         self.tokens: set[str] = set()  # of those that only local workers get
+        self.calls_to_come: set[Statement] = set()  # of compiled setters
         self._registry, self._first_part = registry, part
         self._waiting = dict(library_changes.find())
         self._local: VariableWriter | None = None
@@ -81,8 +82,12 @@ class LibraryValues:
             first = change.places[0]
             if first[-1] == places.CALLED:
                 # Which of the calls workers repeat is the user's choice.
-                if due[change].isdisjoint(by_workers) and library_changes.have_run(due[change]):
+                if not due[change].isdisjoint(by_workers):
+                    continue
+                if library_changes.have_run(due[change]):
                     part.unsent.append(Unsent(first, "", {}, False, is_required=True))
+                else:
+                    self.calls_to_come |= due[change]
                 continue
             if due[change] <= by_workers:
                 for place in set(change.places) - self.values.keys():

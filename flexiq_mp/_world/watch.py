@@ -99,6 +99,7 @@ class WorldWatch:
             _changes[place] = _recent_changes(place) + 1, time.monotonic()
         is_same = settings.is_equal(settings.changes_in(settings.TABLE), self._world.settings)
         is_same &= not any(each.is_stale() for each in self._world.cached.values())
+        is_same &= not self._world.lacks_library_changes()
         return bool(changed) or not is_same or self.has_changed()
 
     def assignments(self) -> list[ReconstructorCall]:

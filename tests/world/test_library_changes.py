@@ -625,6 +625,16 @@ def test_a_compiled_setter_is_refused_once_it_has_run_unless_workers_run_it(proj
     )
 
 
+def test_a_future_is_refused_after_a_compiled_setter_that_an_earlier_one_preceded(project):
+    project(
+        textwrap.dedent(PREFIX)
+        + "with fq.Executor(workers=1) as executor:\n"
+        + "    assert executor.submit(task, 0).result() == task(0)\n"
+        + "    prepare()\n"
+        + "    assert 'register_namespace' in str(executor.submit(task, 0).exception())"
+    )
+
+
 def test_registering_a_class_from_elsewhere_with_an_abc_is_refused(refusing):
     refusing(
         """
