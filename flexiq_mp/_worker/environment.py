@@ -40,11 +40,11 @@ _LACKING = (
 )
 _UNPICKLABLE = (
     "Workers lack your change to {}, because its value cannot be pickled. Make the change in an"
-    " initializer, as in Executor(initializer=...), or use a plain function in the place of a Mock"
+    " initializer, as in Executor(initializer=...)"
 )
 _NOT_CALLED = (
-    "Workers lack your call of {}, which changes compiled code's state that cannot be copied. Make"
-    " the call in an initializer too, as in Executor(initializer=...)"
+    "Your code may have called {}, which changes compiled code's state that cannot be copied to"
+    " workers. Put that code in a function, and pass it as initializer= too"
 )
 _OTHER_RESULT = (
     "The cached result of {}() may differ between your process and its workers, which call the"

@@ -10,6 +10,7 @@ import functools
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Set
+from itertools import takewhile
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -22,13 +23,14 @@ from flexiq_mp._world.setters import Change, Member
 
 _NAME = r"[A-Za-z_][\w.]*"
 _STATEMENT = re.compile(
-    rf"[\n:;][ \t]*(?:del |with |@)?({_NAME}) ?(?:([\[(]|[-+|&*]=)|=(?!=)(?: ?({_NAME})$)?)",
+    rf"[\n:;][ \t]*(?:del |with |@|\[)?({_NAME}) ?(?:([\[(]|[-+|&*]=)|=(?!=)(?: ?({_NAME})$)?)",
     re.MULTILINE,
 )
 _ONE_OF_TARGETS = re.compile(r"[ \n](\w+\.[\w.]+)(?=(?:, [\w.]+)* = )")  # `a.x, b.y = ...`
 _PATCH = re.compile(
     rf"""(patch(?:\.\w+)?|setattr|setitem)\(\s*["']?({_NAME})(?:["']?,\s*["'](\w+)["'])?"""
 )
+_KEYWORD = re.compile(r",\s*(\w+)=|\)[:\n]")  # or the end of the call
 _ARGUMENT = re.compile(rf" ?\(\s*({_NAME}[,)])")
 _LONG_STRING = re.compile(r"(\"{3}|'{3}).*?\1", re.DOTALL)  # such as a docstring with an example
 _IMPORT = re.compile(r"from ([\w.]+) import")
@@ -86,7 +88,9 @@ def have_run(statements: Iterable[Statement]) -> bool:
     """Whether this process may have run any of these calls so far."""
     from flexiq_mp._world.compiled_setters import lines_run
 
-    lines = lines_run((text, each.get("__name__") in SCRIPT_MODULES) for text, each in _texts())
+    lines = lines_run(
+        tuple((text, own.get("__name__") in SCRIPT_MODULES) for text, own in _texts())
+    )
     return any((each.number, each.line) in lines for each in statements)
 
 
@@ -113,6 +117,26 @@ def _find(counts: object) -> Mapping[Change, Set[Statement]]:
     return {change: found[change] for change in sorted(found)}
 
 
+def is_changed_in_place(place: Place) -> bool:
+    """Whether a container that the code both replaces and edits is still its library's own.
+
+    It is if the library holds it under another name too, which must then see the edits.
+    """
+    if Change(((*place, CONTENTS),)) not in find():
+        return False
+    modules = (
+        m
+        for name, m in [*sys.modules.items()]
+        if name.partition(".")[0] == places.package_of(place)
+    )
+    held = [each for module in modules for each in [*attributes(module).values()]]
+    held += [each for cls in held if issubclass(type(cls), type) for each in [*vars(cls).values()]]
+    for function in [each for each in held if type(each) is FunctionType]:
+        held += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    value = places.get(place)
+    return sum(each is value for each in held) > 1
+
+
 @functools.cache
 def _text_of(path: str, spec: int) -> str:
     """A module's text. A reload makes a new spec."""
@@ -135,7 +159,11 @@ def _syntax_of(text: str) -> _Syntax:
         verb, owner, name = match.groups("")
         is_of_items = verb in ("patch.dict", "setitem")
         target = (owner, "[") if is_of_items else (f"{owner}.{name}".rstrip("."), "=")
-        targets.append((match.end(2), *target))
+        if verb == "patch.multiple":
+            found = (each[1] for each in _KEYWORD.finditer(text, match.end(2)))
+            targets += [(match.end(2), f"{owner}.{each}", "=") for each in takewhile(bool, found)]
+        else:
+            targets.append((match.end(2), *target))
     statements, lines, number, counted = [], text.split("\n"), 0, 0
     for at, name, mark in sorted(set(targets)):
         number, counted = number + text.count("\n", counted, at), at
@@ -153,7 +181,10 @@ def _may_change(callee: str) -> bool:
 
 def _resolve(statement: Statement, syntax: _Syntax, namespace: dict[str, Any]) -> Iterator[Change]:
     """Yield what a statement changes, if that is a library's."""
-    owner, member, last = _look_up(statement.name, syntax, namespace)
+    name = statement.name
+    if statement.mark == "=" and type(namespace.get(name)) is str:
+        name = namespace[name]  # as in `patch(TARGET)`
+    owner, member, last = _look_up(name, syntax, namespace)
     if (mark := statement.mark) == "(":
         if _is_table(owner) and setters.MUTATOR.fullmatch(last):
             yield Change(((*owner.place, CONTENTS),))

@@ -7,6 +7,7 @@ with text is never stored: it goes to local workers with the environment.
 from __future__ import annotations
 
 import hashlib
+import io
 import linecache
 import os
 import sys
@@ -19,7 +20,7 @@ from flexiq_mp._pickling.by_value.functions import closure_of, globals_read
 from flexiq_mp._pickling.origins import is_user_file
 from flexiq_mp._pickling.pickler import is_importable
 from flexiq_mp._pickling.registry import SCRIPT_MODULES, DefinitionRegistry
-from flexiq_mp._world import library_changes, places, sources
+from flexiq_mp._world import library_changes, mocks, places, sources
 from flexiq_mp._world.instructions import words_in
 from flexiq_mp._world.library_changes import Statement
 from flexiq_mp._world.parts import (
@@ -81,15 +82,13 @@ class LibraryValues:
         for change in sorted(due, key=lambda each: not due[each] <= by_workers):
             first = change.places[0]
             if first[-1] == places.CALLED:
-                # Which of the calls workers repeat is the user's choice.
-                if not due[change].isdisjoint(by_workers):
-                    continue
-                if library_changes.have_run(due[change]):
-                    part.unsent.append(Unsent(first, "", {}, False, is_required=True))
-                else:
-                    self.calls_to_come |= due[change]
+                is_used = places.package_of(first) in third_party or first[-3] in reach.names
+                if is_used and due[change].isdisjoint(by_workers):
+                    self._check_call(first, due[change], reach, part)
                 continue
-            if due[change] <= by_workers:
+            if due[change] <= by_workers or all(
+                map(library_changes.is_changed_in_place, change.places)
+            ):
                 for place in set(change.places) - self.values.keys():
                     part.libraries.pop(place, None)
                 continue
@@ -100,13 +99,28 @@ class LibraryValues:
             if any(map(_has_text, values.values())):
                 chosen = self._local = self._local or VariableWriter(self._registry, {})
             # What a setter gives to another library, and cannot be pickled, is a hook or a client.
-            is_required = change.is_direct and (is_used or not change.is_by_setter)
-            if chosen.add_together(values, is_required=is_required):
+            is_checked = change.is_direct and (is_used or not change.is_by_setter)
+            is_required = is_checked and not any(map(_is_of_messages, values.values()))
+            if chosen.add_together(values, is_checked=is_checked, is_required=is_required):
                 self.values |= values
                 if change.is_direct:
                     self._required.update(p for p in values if not self._is_credential(p))
                 (self.of_call if part is self._first_part else self.of_items).update(values)
                 part.libraries.update(dict.fromkeys(values, True))
+
+    def _check_call(self, place: Place, calls: Set[Statement], reach: Reach, part: Part) -> None:
+        """Have workers refuse the run, if they would lack the call of a compiled setter."""
+        from flexiq_mp._world.compiled_setters import is_seen_by
+
+        # If workers call it too, which calls they repeat is the user's choice.
+        if place[-2] in reach.names or not is_seen_by(place, reach.names):
+            return
+        if library_changes.have_run(calls):
+            part.unsent.append(Unsent(place, "", {}, False, is_required=True))
+            self.values[place] = None  # so that a rerun does not take older results for its own
+            (self.of_call if part is self._first_part else self.of_items).add(place)
+        else:
+            self.calls_to_come |= calls
 
     def finish(self, part: Part) -> dict[Place, bytes | str]:
         """Add tokens for the values that are not to be stored, and give those values' digests."""
@@ -181,8 +195,11 @@ def _run_by_workers(statements: Set[Statement], reach: Reach) -> Iterator[Statem
     for each in statements:
         # By its text, so that a copy of the line counts too. A lambda may only share the line.
         word = each.name.rpartition(".")[2]
+        is_with = each.line.startswith("with ")
         is_reached = any(
-            line == each.line and not words_in(code).isdisjoint((word, each.name))
+            line == each.line
+            and not words_in(code).isdisjoint((word, each.name))
+            and not (is_with and code.co_name == "<lambda>")
             for line, code in lines
         )
         if is_reached or (each.module in imported and _is_at_top(each, imported[each.module])):
@@ -210,21 +227,34 @@ def _is_at_top(statement: Statement, text: bytes) -> bool:
 
 def _has_text(root: Any) -> bool:
     """Whether a value has text that could be a secret, and that no mask would hide."""
-    masked, seen = current_secrets().values(), dict[int, object]()
-    waiting: list[Any] = [root]
-    for value in waiting:
+    masked = current_secrets().values()
+    for value in _all_held_by(root):
         if issubclass(type(value), str | bytes):
             data = value.encode(errors="replace") if isinstance(value, str) else value
             if len(data) >= _MIN_TEXT_LENGTH and data not in masked:
                 return True
-        elif id(value) not in seen:
-            seen[id(value)] = value
-            waiting += _held_by(value)
     return False
+
+
+def _is_of_messages(root: Any) -> bool:
+    """Whether a value has a file to write to, as a logger or a progress bar has."""
+    files = (each for each in _all_held_by(root) if type(each) is io.TextIOWrapper)
+    return any(each.closed or each.writable() for each in files)
+
+
+def _all_held_by(root: Any) -> Iterator[Any]:
+    seen: dict[int, object] = {}
+    for value in (waiting := [root]):
+        if id(value) not in seen:
+            seen[id(value)] = value
+            yield value
+            waiting += _held_by(value)
 
 
 def _held_by(value: Any) -> Iterable[Any]:
     """The values that a pickle of this one would hold. A dict's keys are taken for names."""
+    if mocks.mock_in(value) is not None:
+        return ()
     if type(value) is FunctionType:
         if is_importable(value) and not is_user_file(value.__code__.co_filename):
             return ()

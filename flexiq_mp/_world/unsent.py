@@ -26,8 +26,6 @@ def describe(place: Place, value: Any, reached: Iterable[CodeType], *, is_requir
     """What a worker needs to check its own value. `reached` is the code that tasks may run."""
     names = {step for step in place[1:] if type(step) is str}
     is_made_on_demand = any(_may_assign(code, names) for code in reached)
-    if _is_mock(value):  # No import makes one, and tasks would call what it stands in for.
-        return Unsent(place, "Mock", {}, False, True)
     checksums = _checksums(value)
     return Unsent(place, type(value).__qualname__, checksums, is_made_on_demand, is_required)
 
@@ -35,15 +33,9 @@ def describe(place: Place, value: Any, reached: Iterable[CodeType], *, is_requir
 def differs(unsent: Unsent) -> bool:
     """Whether this process's value is visibly not the one that was described."""
     own = places.get(unsent.place)
-    if ("Mock" if _is_mock(own) else type(own).__qualname__) != unsent.type_name:
+    if type(own).__qualname__ != unsent.type_name:
         return not unsent.is_made_on_demand
     return any(unsent.checksums.get(path, each) != each for path, each in _checksums(own).items())
-
-
-def _is_mock(value: Any) -> bool:
-    """Whether it is a mock, or the function that `autospec` wraps one in."""
-    kind = type(attributes(value).get("mock") if type(value) is FunctionType else value)
-    return any(base.__name__ == "NonCallableMock" for base in kind.__mro__)
 
 
 def _may_assign(code: CodeType, names: set[str]) -> bool:

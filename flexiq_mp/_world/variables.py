@@ -22,7 +22,7 @@ from flexiq_mp._pickling.pickler import Pickler, is_importable
 from flexiq_mp._pickling.reading import PICKLING_ERRORS
 from flexiq_mp._pickling.reconstructors import Reduction
 from flexiq_mp._pickling.registry import DefinitionRegistry
-from flexiq_mp._world import places, unsent
+from flexiq_mp._world import mocks, places, unsent
 from flexiq_mp._world.parts import PREFIX, Outline, Place, Unsent, Variables
 from flexiq_mp._world.secrets import mask_of
 
@@ -51,6 +51,8 @@ class VariablePickler(Pickler):
     def _choose_reducer(self, kind: type) -> Any:
         if kind.__module__ == "multiprocessing.connection":  # It would pickle as a descriptor.
             raise pickle.PicklingError("a connection belongs to its process")
+        if mocks.is_mock_class(kind):
+            return mocks.reduce_mock
         has_own_init = issubclass(kind, defaultdict) and kind.__init__ is not defaultdict.__init__
         hooks = "__reduce__", "__reduce_ex__"
         if has_own_init and all(getattr(kind, n) is getattr(defaultdict, n) for n in hooks):
@@ -64,6 +66,8 @@ class VariablePickler(Pickler):
         return super()._reduce_class(cls)
 
     def _reduce_function(self, function: FunctionType) -> Any:
+        if (mock := mocks.mock_in(function)) is not None:
+            return mocks.reduce_mock(self, mock)
         if self._is_imported(function):
             return NotImplemented
         self.registry.meet(function)
@@ -153,17 +157,22 @@ class VariableWriter:
                 Outline(place[:-1], type(places.get(place[:-1])).__qualname__, [], {})
             )
 
-    def add_together(self, values: Mapping[Place, Any], *, is_required: bool) -> bool:
-        """Add some of a library's variables: each whole, and all of them or none."""
+    def add_together(
+        self, values: Mapping[Place, Any], *, is_checked: bool, is_required: bool
+    ) -> bool:
+        """Add some of a library's variables: each whole, and all of them or none.
+
+        If they cannot be pickled, a worker may check its own, and warn or refuse where it differs.
+        """
         patches = [each for each in values.values() if _is_users_function(each)]
         self._patches += patches
         unsent = {p: value for p, value in values.items() if not self._add(p, value, 0, patches)}
         for place in values if unsent else ():
             for taken in (self._pickled, self.digests, self._unpicklable):
                 taken.pop(place, None)
-        if is_required:
+        if is_checked:
             self._unpicklable |= unsent
-            self._required.update(unsent)
+            self._required.update(unsent if is_required else ())
         return not unsent
 
     def finish(self, reached: Iterable[tuple[str, CodeType]]) -> list[Variables]:

@@ -180,6 +180,11 @@ def test_a_patch_holds_for_its_block(with_shop):
             assert same(task)[0][0] == "1!"
         with mock.patch.object(shop.Receipt, "formats", {}), mock.patch.dict(shop.CODES, b=2):
             assert same(task) != plain
+        with mock.patch.multiple(shop, RATE=4, CODES={}):
+            assert same(task) != plain
+        TARGET = "shop.Printer.formats"
+        with mock.patch(TARGET, {}):
+            assert same(task) != plain
         assert same(task) == plain
         """
     )
@@ -471,7 +476,7 @@ REFUSED = """
     def refusal(call):
         try:
             call()
-        except fq.WorkerStartError as error:
+        except (fq.WorkerStartError, fq.SerializationError) as error:
             return str(error)
         raise AssertionError("not refused")
 """
@@ -503,7 +508,8 @@ def test_a_mock_is_refused_and_what_it_stands_for_is_never_called(refusing, targ
 
         for options in {{}}, dict(autospec=True):
             with mock.patch({target!r}, return_value=5, **options):
-                assert "change to {target}" in refusal(lambda: fq.map({task}, [1]))
+                message = refusal(lambda: fq.map({task}, [1]))
+            assert "used the Mock {target.rpartition(".")[2]!r}" in message
         assert not os.path.exists("fetched")
         same({task})
         """,
@@ -513,6 +519,48 @@ def test_a_mock_is_refused_and_what_it_stands_for_is_never_called(refusing, targ
             def fetch(x): return Client().get()
             def task(x): return fetch(x)
         """,
+    )
+
+
+def test_a_mock_stops_only_the_task_that_uses_it(refusing):
+    refusing(
+        """
+        import json, own, pathlib
+        from unittest import mock
+
+        with mock.patch("json.loads"), mock.patch("own.notify"):
+            same(own.task, [1])
+            assert "'notify'" in refusal(lambda: fq.map(own.task, [0]))
+        with mock.patch("pathlib.PurePath.suffix", new_callable=mock.PropertyMock):
+            assert "'suffix'" in refusal(lambda: fq.map(lambda x: pathlib.Path(x).suffix, "a"))
+        same(own.count)
+        own.spare.count.return_value = 5
+        assert "the Mock" in refusal(lambda: fq.map(own.count, [0]))
+        """,
+        own="""
+            import json
+            from unittest import mock
+            spare = mock.MagicMock(**{"count.return_value": 4})
+            def count(x): return spare.count()
+            def notify(): pass
+            def task(x):
+                try:
+                    return json.dumps(x) if x else notify()
+                except Exception:
+                    return None
+        """,
+    )
+
+
+def test_a_file_for_a_librarys_messages_only_warns(with_shop):
+    with_shop(
+        """
+        import functools, shop, warnings
+
+        shop.show = functools.partial(print, file=open("log", "w"))
+        warnings.simplefilter("ignore")
+        same(shop.price)
+        """
     )
 
 
@@ -595,7 +643,7 @@ PREFIX = """
         try:
             same(task)
         except fq.WorkerStartError as error:
-            return "call of lxml.etree.register_namespace" in str(error)
+            return "called lxml.etree.register_namespace" in str(error)
         return False
 """
 
@@ -612,8 +660,21 @@ PREFIX = """
         "prepare()\nassert b'a:b' in same(task, initializer=prepare)[0]",
         "import other\nassert b'a:b' in same(other.task)[0]",
         "import pyarrow\npyarrow.set_cpu_count(1)\nsame(lambda x: pyarrow.scalar(x).as_py())",
+        "prepare()\nsame(lambda _: etree.fromstring('<a/>').tag)",
+        "[register_namespace(*each) for each in [('a', 'urn:a')]]\nassert is_refused()",
+        "class Writer:\n def __init__(self): prepare()\nassert not is_refused()\n"
+        "Writer()\nassert is_refused()",
+        "import threading\nseen = []\n"
+        "thread = threading.Thread(target=lambda: [going.wait(), seen.append(is_refused())])\n"
+        "going = threading.Event(); thread.start(); going.set(); thread.join()\n"
+        "prepare()\nassert seen == [False]",
+        "run = lambda: same(task, run_id='a', store='runs.db')\nrun()\nprepare()\n"
+        "try: run()\nexcept fq.RunMismatchError: pass\nelse: assert False",
     ],
-    ids=["top", "helper", "main", "loop", "module", "guard", "initializer", "import", "harmless"],
+    ids=[
+        *("top", "helper", "main", "loop", "module", "guard", "initializer", "import", "harmless"),
+        *("parsing", "comprehension", "constructor", "thread", "rerun"),
+    ],
 )
 def test_a_compiled_setter_is_refused_once_it_has_run_unless_workers_run_it(project, script):
     call = "etree.register_namespace('a', 'urn:a')"
@@ -650,7 +711,7 @@ def test_registering_a_class_from_elsewhere_with_an_abc_is_refused(refusing):
         numbers.Real.register(Own)
         assert same(task)[0] == [True, False]
         prepare()
-        assert "call of numbers.Real.register" in refusal(lambda: same(task))
+        assert "called numbers.Real.register" in refusal(lambda: same(task))
         assert same(task, initializer=prepare)[0] == [True, True]
         """
     )

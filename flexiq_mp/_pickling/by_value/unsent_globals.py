@@ -17,6 +17,7 @@ _OTHER_USES = (
     "eq ne lt le gt ge hash bool repr str format int float index round abs neg pos invert"
     " len iter next contains getitem setitem delitem setattr enter exit"
 )
+USES = f"{_OTHER_USES} {_OPERATORS} r{_OPERATORS.replace(' ', ' r')}".split()
 
 
 class UnsentGlobalUsed(BaseException):
@@ -60,7 +61,7 @@ class _UnsentCallable(Unsent):
     __call__ = _refuse
 
 
-for _use in f"{_OTHER_USES} {_OPERATORS} r{_OPERATORS.replace(' ', ' r')}".split():
+for _use in USES:
     setattr(Unsent, f"__{_use}__", _refuse)
 
 
