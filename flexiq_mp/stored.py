@@ -14,6 +14,7 @@ T = TypeVar("T")
 HOMES = {
     "rebuild": "flexiq_mp._pickling.reconstructors",
     "refill": "flexiq_mp._pickling.reconstructors",
+    "from_columns": "flexiq_mp._pickling.columnar",
     "result_of": "flexiq_mp._model.references",
     "CsvRows": "flexiq_mp._formats.csv.rows",
     "JsonRows": "flexiq_mp._formats.jsonl.rows",

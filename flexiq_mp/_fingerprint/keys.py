@@ -22,6 +22,7 @@ _MAX_PLAIN_BYTES = 4_096
 _OWN_KEYS = frozenset({str, int})
 _MARSHAL_VERSION = 2  # It records neither sharing nor interning.
 _SLICE_TYPES = {("builtins", "range"), ("array", "array"), ("array", "_array_reconstructor")}
+_SLICE_TYPES |= {(stored.__name__, "from_columns"), (stored.__name__, "Cells")}
 
 
 def keys_of(values: Sequence[Any]) -> list[Hashable]:

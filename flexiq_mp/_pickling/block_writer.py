@@ -15,10 +15,12 @@ from flexiq_mp._pickling.packed import Cells, Packed
 from flexiq_mp._pickling.pickler import LargeSnapshot, ValuePickler, pickling_error
 from flexiq_mp._pickling.reading import PICKLING_ERRORS, failure
 from flexiq_mp._pickling.registry import DefinitionRegistry
+from flexiq_mp._pickling.snapshots import SCALARS
 
 MAX_VALUES = 16_384
 _GROWTH = 4
 _SMALL_COUNT = 256
+_MIN_FOR_COLUMNS = 48
 _MAX_SHARED_BUFFERS = 8
 # The unsigned kinds fill three times as fast. On Windows a `long` has only 32 bits.
 _INTEGER_CODES = "ILl" if array("l").itemsize == 8 else "IQq"
@@ -130,7 +132,7 @@ class BlockWriter:
             pickler.dump(values[first:stop])
             return stop - first, pickler.sink.block_payload()
         try:
-            pickler.dump(self._slice(values[first : first + 1]))
+            pickler.dump(self._slice(values[first : first + 1], pickler))
         except PICKLING_ERRORS as cause:
             raise _Unpicklable(self._stand_in(values[first], cause)) from None
         stop = self._extend(pickler, values, first + 1, stop)
@@ -156,18 +158,23 @@ class BlockWriter:
             step = min(step * _GROWTH, (left - slack) * step // (room - left))
         return at
 
-    def _slice(self, part: Sequence[Any]) -> object:
+    def _slice(self, part: Sequence[Any], pickler: ValuePickler) -> object:
         """Wrap values in the form that `layout` prescribes for one pickle."""
         if type(part) is range:
             return part
         listed = part if type(part) is list else list(part)
+        if len(listed) >= _MIN_FOR_COLUMNS and not SCALARS.issuperset(map(type, listed[:4])):
+            from flexiq_mp._pickling.columnar import by_columns
+
+            if (columns := by_columns(listed, pickler)) is not None:
+                return columns
         return (listed,) if self._has_pickles else listed
 
     def _append(self, pickler: ValuePickler, part: Sequence[Any]) -> bool:
         """Try to add a slice. A failure leaves the sink as it was, but the pickler unusable."""
         mark = pickler.sink.mark()
         try:
-            pickler.dump(self._slice(part))
+            pickler.dump(self._slice(part, pickler))
         except (SizeLimitReached, *PICKLING_ERRORS):
             pickler.sink.rewind(mark)
             return False

@@ -4,7 +4,7 @@ A payload holds a sequence of values as one or more protocol-5 pickles, back to 
 one memo. Each pickle is a slice of the sequence:
 
 - a list holds the values themselves, and so does a range, an `array` or a `Packed`, which stands
-  alone;
+  alone. A list may be pickled by its columns: see `columnar`;
 - a list inside a 1-tuple holds snapshots: each bytearray in it is a pickle of `[value]`.
 
 Without a blob, `Payload.data` is these pickles. With one, `data` is empty and the blob holds:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeGuard
 
 from flexiq_mp.stored import stored_name
@@ -82,7 +84,7 @@ class PackedIterable:
 
 @stored_name
 class Cells(list[Any]):
-    """A list of users' objects inside a `Packed`, each of which may fail alone.
+    """A list of users' objects inside a `Packed` or a column, each of which may fail alone.
 
     One that cannot be pickled or unpickled is read as a `LoadFailure`, on which `build` must raise.
     """
@@ -97,3 +99,20 @@ def is_packed(values: object) -> TypeGuard[Packed]:
 def contents_of(values: Sequence[Any]) -> Sequence[Any]:
     """Return what a rerun compares of a block's values."""
     return values.contents() if is_packed(values) else values
+
+
+def dicts_of(names: list[Any], columns: Sequence[Sequence[Any]], length: int) -> list[Any]:
+    """Return a dict for each row of these columns."""
+    if not columns:
+        return [{} for _ in range(length)]
+    # An interned key is found by identity.
+    names = [sys.intern(name) if type(name) is str else name for name in names]
+    return _dict_maker(len(names))(zip(*columns, strict=True), *names)
+
+
+@functools.lru_cache(32)
+def _dict_maker(width: int) -> Callable[..., list[Any]]:
+    """Compile a function of rows and `width` keys. A dict display is thrice as quick as `zip`."""
+    keys, cells = ("".join(f"{letter}{at}, " for at in range(width)) for letter in "kv")
+    pairs = ", ".join(f"k{at}: v{at}" for at in range(width))
+    return eval(f"lambda rows, {keys}: [{{{pairs}}} for {cells} in rows]")  # type: ignore[no-any-return]

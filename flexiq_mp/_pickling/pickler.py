@@ -90,6 +90,11 @@ class Pickler(pickle.Pickler):
             self._reducers[id(type(obj))] = type(obj), reducer
         return reducer(self, obj) if reducer else NotImplemented
 
+    def has_no_rule_for(self, kind: type) -> bool:
+        """Whether a type's values are pickled as plain pickle would."""
+        known = self._reducers.get(id(kind))
+        return (known[1] if known else self._choose_reducer(kind)) is None
+
     def _choose_reducer(self, kind: type) -> Any:
         """Choose the `(pickler, obj)` function that reduces a type. None means no need."""
         if kind is FunctionType:

@@ -156,8 +156,11 @@ def _load(
                 raise part.cause
             if type(part) is tuple:
                 _load_snapshots(part[0], values, broken, getattr(unpickler, "loads", pickle.loads))
-            else:
-                values += part
+                continue
+            for at, value in enumerate(part) if type(part) is Cells else ():
+                if type(value) is LoadFailure and broken is not None:
+                    part[at], broken[len(values) + at] = None, value.as_error()
+            values += part
         return values
     finally:
         if pause_gc:

@@ -164,17 +164,31 @@ def _copier_for(kind: Any) -> Callable[[Any, Any], Any] | None:
         return _keep_naive
     if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
         return _copy_array
-    hooks = _HOOKS & {
-        name
-        for base in kind.__mro__[:-1]
-        if base.__module__ not in ("abc", "typing")
-        for name in vars(base)
+    if has_only_attributes(kind):
+        return _copy_instance
+    return _keep_flat if is_named_tuple(kind) else None
+
+
+def has_only_attributes(kind: Any) -> bool:
+    """Whether an instance's pickle is its class and its `__dict__`."""
+    is_plain = kind.__new__ is object.__new__ and kind.__dictoffset__ and not _hooks_of(kind)
+    return bool(is_plain) and kind.__module__ not in sys.stdlib_module_names
+
+
+def is_named_tuple(kind: Any) -> bool:
+    """Whether an instance's pickle is its class and its fields."""
+    is_named = kind.__bases__ == (tuple,) and "_fields" in vars(kind) and not kind.__dictoffset__
+    return is_named and _hooks_of(kind) <= {
+        "__new__",
+        "__getnewargs__",
+        "__slots__",
+        "__getattribute__",
     }
-    if not hooks and kind.__new__ is object.__new__ and kind.__dictoffset__:
-        return _copy_instance if kind.__module__ not in sys.stdlib_module_names else None
-    is_named_tuple = kind.__bases__ == (tuple,) and "_fields" in vars(kind)
-    is_plain = hooks <= {"__new__", "__getnewargs__", "__slots__", "__getattribute__"}
-    return _keep_flat if is_named_tuple and is_plain and not kind.__dictoffset__ else None
+
+
+def _hooks_of(kind: type) -> set[str]:
+    bases = (base for base in kind.__mro__[:-1] if base.__module__ not in ("abc", "typing"))
+    return _HOOKS.intersection(name for base in bases for name in vars(base))
 
 
 def _keep_naive(moment: Any, all_immutable: Any) -> Any:

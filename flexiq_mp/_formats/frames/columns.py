@@ -1,4 +1,4 @@
-"""Packed columns, and the dicts that are built from them.
+"""Packed columns.
 
 Numbers and text are plain buffers, so a worker builds their values without any library. The
 arguments of each class are part of the store's format.
@@ -6,10 +6,9 @@ arguments of each class are part of the store's format.
 
 from __future__ import annotations
 
-import functools
 import sys
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from importlib import import_module
 from io import BytesIO
 from itertools import accumulate, compress, count, repeat
@@ -18,7 +17,7 @@ from pickle import PickleBuffer
 from typing import Any, Self
 
 from flexiq_mp._formats.frames.library import library_named
-from flexiq_mp._pickling.packed import Cells, Packed
+from flexiq_mp._pickling.packed import Cells, Packed, dicts_of
 from flexiq_mp._pickling.reading import LoadFailure
 from flexiq_mp._pickling.reconstructors import ReconstructorCall
 from flexiq_mp._pickling.serializer import SCALARS
@@ -237,20 +236,3 @@ class Records(Packed):
 
     def contents(self) -> list[Any]:
         return dicts_of(self.names, [column.contents() for column in self.columns], self.length)
-
-
-def dicts_of(names: list[Any], columns: Sequence[Sequence[Any]], length: int) -> list[Any]:
-    """Return a dict for each row of these columns."""
-    if not columns:
-        return [{} for _ in range(length)]
-    # An interned key is found by identity.
-    names = [sys.intern(name) if type(name) is str else name for name in names]
-    return _dict_maker(len(names))(zip(*columns, strict=True), *names)
-
-
-@functools.lru_cache(32)
-def _dict_maker(width: int) -> Callable[..., list[Any]]:
-    """Compile a function of rows and `width` keys. A dict display is thrice as quick as `zip`."""
-    keys, cells = ("".join(f"{letter}{at}, " for at in range(width)) for letter in "kv")
-    pairs = ", ".join(f"k{at}: v{at}" for at in range(width))
-    return eval(f"lambda rows, {keys}: [{{{pairs}}} for {cells} in rows]")  # type: ignore[no-any-return]

@@ -14,7 +14,7 @@ from typing import Any
 import pyarrow as pa
 
 from flexiq_mp._formats.column_types import nanoseconds_of
-from flexiq_mp._formats.frames.columns import dicts_of
+from flexiq_mp._pickling.packed import dicts_of
 from flexiq_mp.stored import stored_name
 
 _MICROSECOND = dt.timedelta(microseconds=1)

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from flexiq_mp._formats.arrow import widen
 from flexiq_mp._formats.files.contracts import PackedRows
-from flexiq_mp._formats.frames.columns import dicts_of
 from flexiq_mp._formats.parquet.nanoseconds import values_of
+from flexiq_mp._pickling.packed import dicts_of
 from flexiq_mp.errors import RowsError
 from flexiq_mp.stored import stored_name
 
