@@ -25,6 +25,7 @@ from flexiq_mp._coordinator.session import Output, RunSession
 from flexiq_mp._ipc.messages import Limits
 from flexiq_mp._model.options import Throttle
 from flexiq_mp._model.states import RunState
+from flexiq_mp._platform import gil
 from flexiq_mp._platform.sync import Latch, SimpleQueue
 from flexiq_mp._pool.local import LocalPool
 from flexiq_mp._pool.protocol import Batch, BatchResult, ElasticPool, Pool, PoolRun
@@ -334,13 +335,14 @@ class Coordinator:
         except BaseException as error:
             self._refusal = FlexiqError(f"the coordinator failed: {error!r}")
             self._refusal.__cause__ = error
+            gil.end_urgent()
         try:
             self._pool.close()
         finally:
             self._exit()
 
     def _turn(self) -> None:
-        self._reactor.turn()
+        self._reactor.turn(lambda: gil.begin_urgent(Latch()))
         if self._postponed:
             self._execute_postponed()
         if self._is_paused != (is_backed_up := self._stray_output.is_backed_up()):
@@ -361,6 +363,7 @@ class Coordinator:
             self._discarded = {runs for runs in self._discarded if runs.delete_ended()}
         self._ended_runs = self._engine.ended_runs
         self._set_timers()
+        gil.end_urgent()
         if self._engine.pause and not self._engine.has_work:
             time.sleep(self._engine.pause)
 

@@ -13,6 +13,7 @@ from flexiq_mp._formats.base import Give, MakeFailure, Source
 from flexiq_mp._pickling.packed import PackedIterable
 from flexiq_mp._pickling.results import FailureMaker
 from flexiq_mp._pickling.serializer import SCALARS
+from flexiq_mp._platform import gil
 from flexiq_mp._platform.sync import SimpleQueue
 from flexiq_mp._store.database import Store
 from flexiq_mp._world.capture import CallerSerializer
@@ -21,7 +22,8 @@ from flexiq_mp.errors import OptionError, SerializationError
 _MAX_ITEMS = 65_536
 _MAX_LISTED = 262_144
 _MAX_BYTES = 4 << 20
-_HOLD_SECONDS = 0.02  # the longest that an item waits for others to fill its block
+_HOLD_SECONDS = 0.02  # the longest that an item waits for others to fill its block or chunk
+_STRIP = 256
 _NOTHING = object()
 
 
@@ -58,9 +60,10 @@ class SequenceSource(Source):
     def read(self, most: int, give: Give) -> None:
         start, blocks, size = self.position, [], 0
         within = range(start, min(len(self.items), start + min(most, _MAX_LISTED)))
+        due = time.monotonic() + _HOLD_SECONDS
         for block in self._serializer.blocks(self.items, 0, snapshots=False, within=within):
             blocks.append(block)
-            if (size := size + block.payload.size) >= _MAX_BYTES:
+            if (size := size + block.payload.size) >= _MAX_BYTES or time.monotonic() > due:
                 break
         self.is_exhausted = (blocks[-1].stop if blocks else start) >= len(self.items)
         give(self._chunk_of(blocks))
@@ -108,7 +111,7 @@ class IteratorSource(Source):
         self._announce_read()
         is_at_end = False
         try:
-            for item in islice(self._items, most):
+            for item in chain.from_iterable(_strips(islice(self._items, most))):
                 try:
                     hold(item if type(item) in scalars else snapshot(item))
                 except SerializationError as error:
@@ -175,6 +178,13 @@ class IteratorSource(Source):
         blocks = list(self._serializer.blocks(values, self.position, snapshots=True))
         del self._held[: len(values)]
         give(self._chunk_of(blocks))
+
+
+def _strips(items: Iterator[Any]) -> Iterator[Iterable[Any]]:
+    for first in items:
+        yield (first,)
+        yield islice(items, _STRIP - 1)
+        gil.give_way()
 
 
 def is_listed(items: object) -> TypeGuard[Sequence[Any]]:

@@ -16,6 +16,7 @@ from flexiq_mp._pickling.pickler import LargeSnapshot, ValuePickler, pickling_er
 from flexiq_mp._pickling.reading import PICKLING_ERRORS, failure
 from flexiq_mp._pickling.registry import DefinitionRegistry
 from flexiq_mp._pickling.snapshots import SCALARS
+from flexiq_mp._platform import gil
 
 MAX_VALUES = 16_384
 _GROWTH = 4
@@ -150,6 +151,7 @@ class BlockWriter:
         sink.exempt = self._sent_buffers
         step = 1 if sink.size * _GROWTH > slack else _GROWTH
         while (step := min(step, stop - at)) > 0:
+            gil.give_way()
             room = sink.limit - sink.size
             if not self._append(pickler, values[at : at + step]):
                 break

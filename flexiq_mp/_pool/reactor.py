@@ -78,7 +78,7 @@ class Reactor:
         heapq.heappush(self._timers, (timer.due, next(self._tie_breaker), timer))
         return timer
 
-    def turn(self) -> None:
+    def turn(self, on_wake: Callable[[], object] | None = None) -> None:
         """Wait for something to happen, and call back. Sources go before timers."""
         timeout = self._time_to_next()
         self._wakes_at = math.inf if timeout is None else time.monotonic() + timeout
@@ -86,6 +86,8 @@ class Reactor:
         self._is_waiting = True
         ready = self._selector.select(0 if self._posted else timeout)
         self._is_waiting = False
+        if on_wake:
+            on_wake()
         watched = self._selector.get_map()
         for key, events in ready:
             if watched.get(key.fd) is key:  # An earlier callback may have closed it.

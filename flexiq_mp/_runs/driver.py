@@ -22,7 +22,7 @@ from flexiq_mp._model.payloads import DeadLetter
 from flexiq_mp._model.ranges import Span
 from flexiq_mp._model.records import ItemChunk
 from flexiq_mp._model.states import RunState
-from flexiq_mp._platform import blobs
+from flexiq_mp._platform import blobs, gil
 from flexiq_mp._runs.read_ahead import ReadAhead, ResultReleaser
 from flexiq_mp._runs.result_buffer import ResultBuffer, ResultCounter, Results
 from flexiq_mp._runs.runtime import note_consumer
@@ -65,6 +65,7 @@ def drive(
     """
     events, must_wait, has_ended = session.events, False, False
     while True:
+        gil.give_way()
         while must_wait or not events.empty():
             try:
                 event: commands.Event | None = events.get(

@@ -113,7 +113,7 @@ def test_workers_start_in_separate_turns(monkeypatch):
 
     events, turn, start = [], reactor.Reactor.turn, supervisor.Supervisor._start
     monkeypatch.setattr(local, "_MAX_STARTS_PER_TURN", 1)
-    monkeypatch.setattr(reactor.Reactor, "turn", lambda self: events.append("t") or turn(self))
+    monkeypatch.setattr(reactor.Reactor, "turn", lambda *args: events.append("t") or turn(*args))
     monkeypatch.setattr(supervisor.Supervisor, "_start", lambda s: events.append("s") or start(s))
     with fq.Executor(workers=3) as executor:
         assert executor.submit_map(meet, range(3)).result() == [0, 1, 2]
