@@ -22,7 +22,7 @@ from flexiq_mp._pickling.reading import PICKLING_ERRORS, LoadFailure
 from flexiq_mp._pickling.snapshots import SCALARS, has_only_attributes, is_named_tuple
 from flexiq_mp.stored import stored_name
 
-_MAX_WIDTH, _SAMPLE = 256, 256
+_MAX_WIDTH = 256
 # These reduce to a call of their class.
 _CALLED = frozenset(
     {"decimal.Decimal", *(f"datetime.{each}" for each in ("date", "datetime", "time", "timedelta"))}
@@ -78,7 +78,9 @@ def _of_rows(values: list[Any], pickler: Pickler) -> _Columns:
         is_present = bytes(map(is_not, values, repeat(None)))
         return _Columns("some", is_present, [_of_rows([*compress(values, is_present)], pickler)])
     kind: Any = kinds.pop()
-    if kinds or _has_many_repeats(values):
+    # A pickle holds a repeated object once. Only an immutable one may become several.
+    least = len(values) // 2 if _name_of(kind) in _CALLED else len(values)
+    if kinds or len(set(map(id, values))) < least:
         raise _Unsuited
     if kind is dict:
         return _of_dicts(values, pickler)
@@ -88,7 +90,7 @@ def _of_rows(values: list[Any], pickler: Pickler) -> _Columns:
         raise _Unsuited
     if _name_of(kind) in _CALLED:
         return _Columns("calls", kind, _arguments(kind, values, pickler))
-    if is_named_tuple(kind):
+    if is_named_tuple(kind) and getattr(kind.__getnewargs__, "__module__", "") == "collections":
         return _Columns("new", Cells([kind]), _fields(values, pickler))
     if has_only_attributes(kind):
         states: list[Any] = [*map(vars, values)]
@@ -147,12 +149,6 @@ def _column(cells: list[Any], pickler: Pickler) -> object:
         with contextlib.suppress(_Unsuited):
             return _of_rows(cells, pickler)
     return Cells(cells)
-
-
-def _has_many_repeats(values: list[Any]) -> bool:
-    """Tell whether many are the same object, which a pickle holds only once."""
-    sample = values[:_SAMPLE]
-    return 2 * len(set(map(id, sample))) < len(sample)
 
 
 @stored_name

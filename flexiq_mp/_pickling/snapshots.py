@@ -176,7 +176,7 @@ def has_only_attributes(kind: Any) -> bool:
 
 
 def is_named_tuple(kind: Any) -> bool:
-    """Whether an instance's pickle is its class and its fields."""
+    """Whether an instance is no more than its fields."""
     is_named = kind.__bases__ == (tuple,) and "_fields" in vars(kind) and not kind.__dictoffset__
     return is_named and _hooks_of(kind) <= {
         "__new__",

@@ -7,6 +7,7 @@ import datetime as dt
 import numbers
 import operator
 import reprlib
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from flexiq_mp.errors import OptionError
 
 # A total in a tuple, or an empty tuple if there has been no value. Totals are stored in this form.
 # With `min` and `max`, *rivals* may come before it: values that only an earlier total can rule out.
+# With `mul`, they are earlier factors.
 Total = tuple[Any, ...]
 Join = Callable[[Any, Any], Any]
 
@@ -76,6 +78,8 @@ class Fold(NamedTuple):
                 return _add_days
             if _is_narrow(total):
                 return _add_narrow
+        elif start and self.combine is self.merge is operator.mul and isinstance(total, float):
+            return _product_with(rivals)
         elif start and self.combine in (min, max) and self.merge is self.combine:
             # Without `==`, every tie would be a rival.
             equality: object = type(total).__eq__
@@ -140,6 +144,22 @@ def _extreme_with(rivals: list[Any], is_max: bool) -> Join:
         return value
 
     return extreme
+
+
+def _product_with(rivals: list[Any]) -> Join:
+    """Return `mul` for floats. Where the loop's product may still be in range, a new one starts."""
+    least, most = sys.float_info.min, sys.float_info.max
+
+    def product(total: Any, value: Any) -> Any:
+        result = total * value
+        if not isinstance(result, float) or least <= abs(result) <= most:
+            return result
+        if not (0 < abs(total) <= most and 0 < abs(value) <= most):  # as in the loop
+            return result
+        rivals.append(total)
+        return float(value) if isinstance(value, int) else value
+
+    return product
 
 
 def _add_counts(total: Any, value: Any) -> Any:

@@ -21,6 +21,7 @@ from flexiq_mp._pickling.snapshots import SCALARS
 from flexiq_mp._world import places, unsent
 from flexiq_mp._world.caches import FunctionCaches
 from flexiq_mp._world.memos import Inputs, Memos
+from flexiq_mp._world.mocks import Placeholder
 from flexiq_mp._world.parts import LOCAL, Outline, Part, Place, Variables, short_checksum
 from flexiq_mp._world.places import MISSING
 from flexiq_mp._world.secrets import current_secrets, mask_of
@@ -318,7 +319,9 @@ class Installer:
                 if (_is_copy(value[key], entry) if key in value else is_again)
             }
         if is_in_library and len(place) == 2:
-            standard.replaced.setdefault(place, own)
+            original = standard.replaced.setdefault(place, own)
+            if type(value) is Placeholder and places.package_of(place) in sys.stdlib_module_names:
+                attributes(value)["original"] = original
         # No world mentions a function or class that is as its module defines it.
         if not is_in_library and (hasattr(type(own), "__get__") or isinstance(own, type)):
             self._unpatched.setdefault(place, own)

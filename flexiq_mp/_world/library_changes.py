@@ -120,21 +120,19 @@ def _find(counts: object) -> Mapping[Change, Set[Statement]]:
 def is_changed_in_place(place: Place) -> bool:
     """Whether a container that the code both replaces and edits is still its library's own.
 
-    It is if the library holds it under another name too, which must then see the edits.
+    It is if the library has imported it elsewhere or made it a default, which must see the edits.
     """
     if Change(((*place, CONTENTS),)) not in find():
         return False
-    modules = (
-        m
-        for name, m in [*sys.modules.items()]
-        if name.partition(".")[0] == places.package_of(place)
-    )
-    held = [each for module in modules for each in [*attributes(module).values()]]
+    package, value = places.package_of(place), places.get(place)
+    names = (name for name in [*sys.modules] if name.partition(".")[0] == package)
+    modules = [attributes(sys.modules.get(name)) for name in names]
+    held = [each for module in modules for each in [*module.values()]]
     held += [each for cls in held if issubclass(type(cls), type) for each in [*vars(cls).values()]]
-    for function in [each for each in held if type(each) is FunctionType]:
-        held += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    value = places.get(place)
-    return sum(each is value for each in held) > 1
+    aliases = [module.get(place[-1]) for module in modules if module.get("__name__") != place[0]]
+    for function in (each for each in held if type(each) is FunctionType):
+        aliases += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    return any(each is value for each in aliases)
 
 
 @functools.cache

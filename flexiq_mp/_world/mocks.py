@@ -5,7 +5,9 @@ A mock cannot be pickled. Left to the worker's own value, a task would call what
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
+from traceback import walk_stack
 from types import FunctionType
 from typing import Any, NoReturn
 
@@ -46,28 +48,53 @@ def _set_up(mock: Any, path: str, seen: set[int]) -> Iterator[tuple[str, str]]:
 
 
 @reconstructor("mock")
-def _load(registry: object, name: str, checksum: str) -> _Placeholder:
-    return _Placeholder(name)
+def _load(registry: object, name: str, checksum: str) -> Placeholder:
+    return Placeholder(name)
 
 
-class _Placeholder:
+class Placeholder:
+    """Raises when a task uses it.
+
+    The worker's own code and imports get its `original`, which the standard library's have.
+    """
+
     def __init__(self, name: str) -> None:
-        self._name = name
+        attributes(self).update(name=name, original=None)
 
-    def _refuse(self, /, *args: object, **kwargs: object) -> NoReturn:
-        raise UnsentGlobalUsed(
-            f"the task used the Mock {self._name!r}, which cannot be sent to a worker. Patch with a"
-            " plain function or value, or in an initializer, as in Executor(initializer=...)"
-        )
+    def __getattribute__(self, attribute: str) -> Any:
+        original = _original_unless_task(self)
+        if attribute.startswith("_"):
+            return object.__getattribute__(self, attribute)
+        return getattr(original, attribute)
 
-    def __getattr__(self, attribute: str) -> NoReturn:
-        if attribute.startswith("_"):  # Tools probe for these.
-            raise AttributeError(attribute)
-        self._refuse()
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        original = _original_unless_task(self)
+        return _refuse(self) if original is None else original(*args, **kwargs)
 
-    def __get__(self, instance: object, owner: object = None) -> _Placeholder:
-        return self if instance is None else self._refuse()  # It may stand for a `PropertyMock`.
+    def __eq__(self, other: object) -> bool:
+        _original_unless_task(self)
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def __get__(self, instance: object, owner: object = None) -> Placeholder:
+        return self if instance is None else _refuse(self)  # It may stand for a `PropertyMock`.
 
 
-for _use in {"call", *USES} - {"eq", "ne", "hash", "repr", "setattr"}:
-    setattr(_Placeholder, f"__{_use}__", _Placeholder._refuse)
+def _original_unless_task(placeholder: Placeholder) -> Any:
+    modules = (str(each.f_globals.get("__name__")) for each, _ in walk_stack(sys._getframe(2)))
+    if not (next(modules).startswith("flexiq_mp.") or "importlib._bootstrap" in modules):
+        _refuse(placeholder)
+    return attributes(placeholder)["original"]
+
+
+def _refuse(placeholder: Placeholder, /, *args: object) -> NoReturn:
+    raise UnsentGlobalUsed(
+        f"the task used the Mock {attributes(placeholder)['name']!r}, which cannot be sent to a"
+        " worker. Patch with a plain function or value, or in an initializer, as in"
+        " Executor(initializer=...)"
+    )
+
+
+for _use in set(USES) - {"eq", "ne", "hash", "repr", "setattr"}:
+    setattr(Placeholder, f"__{_use}__", _refuse)

@@ -1,6 +1,7 @@
 import dataclasses
 import datetime as dt
 import functools
+import math
 import operator
 import os
 import random
@@ -563,6 +564,17 @@ def test_values_that_lack_an_order_give_the_loops_extreme(combine, kind, monkeyp
         chance = random.Random(seed)
         values = [partly_ordered(kind, chance) for _ in range(90)]
         assert repr(both_ways(values, combine)) == repr([combine(values)] * 2)
+
+
+def test_a_product_stays_in_range_if_the_loops_does():
+    up, down = [2.0] * 1_000, [0.5] * 1_000
+    for values in (
+        [*up, *[1.0] * 24, *down, *down, *up, 3],
+        [*down, *[1.0] * 24, *up, *up, *down],
+        [1.0] * 1_024 + down * 40,
+        [1.0] * 1_024 + [*up, 0.0, *up, *up],
+    ):
+        assert both_ways(values, operator.mul) == [math.prod(values)] * 2
 
 
 def test_values_without_an_order_do_not_fill_the_memory(monkeypatch):

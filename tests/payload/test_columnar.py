@@ -120,6 +120,29 @@ def test_what_is_shared_stays_shared_and_a_row_may_hold_itself(link):
     assert row["rows"][0] is row
 
 
+def test_a_repeated_row_is_pickled_once(link):
+    rows = [Booking(day(n), n) for n in range(150)]
+    (block,) = cut(link, rows + rows[:30])
+    values, _ = link.worker.unpack(block)
+    assert len(set(map(id, values))) == 150
+
+
+class Span(tuple):
+    __slots__ = ()
+    _fields = "start", "stop"
+
+    def __new__(cls, start, length):
+        return super().__new__(cls, (start, start + length))
+
+    def __getnewargs__(self):
+        return self[0], self[1] - self[0]
+
+
+def test_a_named_tuple_may_say_how_it_is_made(link):
+    spans = [Span(n, 2) for n in range(COUNT)]
+    assert link.send(spans) == (spans, {})
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_part_that_cannot_be_loaded_fails_only_its_value(link, shape, monkeypatch):
     class Missing(zoneinfo.ZoneInfo):

@@ -552,6 +552,30 @@ def test_a_mock_stops_only_the_task_that_uses_it(refusing):
     )
 
 
+def test_a_worker_keeps_its_own_clock_and_a_mock_is_not_mistaken_for_a_value(refusing):
+    refusing(
+        """
+        import logging, own, time
+        from unittest import mock
+
+        with mock.patch("time.time", return_value=1e9):
+            same(lambda x: logging.getLevelName(x))
+        with mock.patch("time.perf_counter", wraps=time.perf_counter):
+            same(lambda x: time.gmtime(x).tm_sec)
+        with mock.patch("own.client", spec=own.Client):
+            for task in own.is_client, own.is_named, own.timeout:
+                assert "Mock 'client'" in refusal(lambda: fq.map(task, [0]))
+        """,
+        own="""
+            class Client: pass
+            client = None
+            def is_client(_): return isinstance(client, Client)
+            def is_named(_): return client == "gpu"
+            def timeout(_): return getattr(client, "_timeout", 0)
+        """,
+    )
+
+
 def test_a_file_for_a_librarys_messages_only_warns(with_shop):
     with_shop(
         """
