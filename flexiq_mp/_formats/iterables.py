@@ -111,7 +111,7 @@ class IteratorSource(Source):
         self._announce_read()
         is_at_end = False
         try:
-            for item in chain.from_iterable(_strips(islice(self._items, most))):
+            for item in chain.from_iterable(self._strips(islice(self._items, most))):
                 try:
                     hold(item if type(item) in scalars else snapshot(item))
                 except SerializationError as error:
@@ -149,6 +149,13 @@ class IteratorSource(Source):
             self._reads = None
             reads.put(False)
 
+    def _strips(self, items: Iterator[Any]) -> Iterator[Iterable[Any]]:
+        for first in items:
+            refer, rest = self._serializer.referrer_for(first), islice(items, _STRIP - 1)
+            yield (refer(first) if refer else first,)
+            yield map(refer, rest) if refer else rest
+            gil.give_way()
+
     def _announce_read(self) -> None:
         if self._reads is None:
             self._reads = SimpleQueue()
@@ -178,13 +185,6 @@ class IteratorSource(Source):
         blocks = list(self._serializer.blocks(values, self.position, snapshots=True))
         del self._held[: len(values)]
         give(self._chunk_of(blocks))
-
-
-def _strips(items: Iterator[Any]) -> Iterator[Iterable[Any]]:
-    for first in items:
-        yield (first,)
-        yield islice(items, _STRIP - 1)
-        gil.give_way()
 
 
 def is_listed(items: object) -> TypeGuard[Sequence[Any]]:

@@ -21,7 +21,7 @@ from flexiq_mp._platform import gil
 MAX_VALUES = 16_384
 _GROWTH = 4
 _SMALL_COUNT = 256
-_MIN_FOR_COLUMNS = 48
+_MIN_FOR_COLUMNS, _REPEATS_SAMPLE = 48, 1_024
 _MAX_SHARED_BUFFERS = 8
 # The unsigned kinds fill three times as fast. On Windows a `long` has only 32 bits.
 _INTEGER_CODES = "ILl" if array("l").itemsize == 8 else "IQq"
@@ -72,10 +72,16 @@ class BlockWriter:
         self._registry = registry
         self._has_pickles = has_pickles
         self._sent_buffers: list[object] = []
+        self._may_use_columns = False
+        self.refer: Callable[[Any], Any] | None = None  # see `CapturedItems`
 
     def cut(self, values: Sequence[Any], origin: int, within: range) -> Iterator[Block]:
         """Yield blocks of the values at the positions `within`. `values[0]` has index `origin`."""
         at, stop = within.start, within.stop
+        if stop - at >= _MIN_FOR_COLUMNS and not SCALARS.issuperset(map(type, values[at : at + 4])):
+            # Columns would copy a value for each time that it comes.
+            sample = values[at : min(stop, at + _REPEATS_SAMPLE)]
+            self._may_use_columns = 2 * len(set(map(id, sample))) > len(sample)
         if 0 < stop - at <= _SMALL_COUNT:
             pickler = self._new_pickler()
             pickler.sink.limit = LARGE
@@ -165,7 +171,9 @@ class BlockWriter:
         if type(part) is range:
             return part
         listed = part if type(part) is list else list(part)
-        if len(listed) >= _MIN_FOR_COLUMNS and not SCALARS.issuperset(map(type, listed[:4])):
+        if self.refer:
+            listed = [*map(self.refer, listed)]
+        elif self._may_use_columns and len(listed) >= _MIN_FOR_COLUMNS:
             from flexiq_mp._pickling.columnar import by_columns
 
             if (columns := by_columns(listed, pickler)) is not None:

@@ -23,6 +23,7 @@ from flexiq_mp._pickling.by_value import (
     type_forms,
 )
 from flexiq_mp._pickling.by_value.text_globals import globals_in_hints
+from flexiq_mp._pickling.captured_items import compares_by_identity
 from flexiq_mp._pickling.layout import PickleBuffers, SizeLimitReached
 from flexiq_mp._pickling.origins import CachedFunction, attributes, is_user_module
 from flexiq_mp._pickling.random_states import family_of
@@ -64,6 +65,7 @@ class Pickler(pickle.Pickler):
 
     holder: tuple[str, Any] | None = None  # what is being pickled, and its role; see `generators`
     found_generators: Any = None  # in `holder`, once it has been searched
+    by_identity: list[object] | None = None  # in a map's code, the objects that compare so
 
     def __init__(self, registry: DefinitionRegistry) -> None:
         self.sink = PickleBuffers(registry)
@@ -133,6 +135,8 @@ class Pickler(pickle.Pickler):
             return Pickler._reduce_callable
         if reducer is None and standard.may_recurse_when_empty(kind):
             reducer = standard.reduce_without_lookup
+        if reducer is None and self.by_identity is not None and compares_by_identity(kind):
+            return Pickler._note_identity
         return None if reducer is None else lambda _, obj: reducer(obj)
 
     def _is_imported(self, obj: Any) -> bool:
@@ -141,7 +145,19 @@ class Pickler(pickle.Pickler):
             self.registry.meet(obj)
         return id(obj) in self._imported
 
+    def _note_identity(self, obj: object) -> Any:
+        assert self.by_identity is not None
+        self.by_identity.append(obj)
+        return NotImplemented
+
+    def end_with_table(self) -> None:
+        """Add the table of `captured_items`, after code that was pickled with `by_identity`."""
+        if self.by_identity is not None and (table := self.registry.captured.table_for(self)):
+            self.dump(table)
+
     def _reduce_function(self, function: FunctionType) -> Any:
+        if self.by_identity is not None:
+            self.registry.captured.tests_identity |= functions.tests_identity(function)
         if self._is_imported(function):
             return NotImplemented
         self.registry.meet(function)
@@ -335,6 +351,7 @@ class _DefinitionPickler(Pickler):
         super().__init__(registry)
         self._subject, self._name = subject, name
         self.holder = generators.CODE, subject
+        self.by_identity = [] if registry.captured else None
 
     def _by_name(self, obj: Any, name: str) -> Reduction | None:
         if obj is not self._subject or self.registry.references[id(obj)][1] != self._name:
@@ -346,6 +363,7 @@ class _DefinitionPickler(Pickler):
         self.dump([definitions.subject(self._name, self._subject)])
         self.postponed = None
         self.dump(sorted(postponed, key=lambda call: call.arguments[0] != "globals"))
+        self.end_with_table()
         return self.sink.payload()
 
 

@@ -110,6 +110,8 @@ class DefinitionRegistry:
         self.built: set[str] = set()  # definitions that are loaded but for their globals
         self.deferred: list[str] = []  # definitions to load again once the outermost is built
         self.streams: Any = None  # its serializer's `generators.Streams`
+        self.captured: Any = None  # the caller's `CapturedItems`, in a map
+        self.captured_tables: dict[str, dict[int, Any]] = {}  # loaded ones, by name and number
         self.shared_arrays: SharedArrays | None = None
         # By id, what every `ValuePickler` has learned of types and of importable code.
         self.value_reducers: dict[int, tuple[type, Any]] = {}

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from flexiq_mp._model.payloads import Block, DeadLetter, ErrorRecord, Payload, WithPayloads
 from flexiq_mp._pickling import error_records, failures, generators, item_globals
 from flexiq_mp._pickling.block_writer import BlockWriter
+from flexiq_mp._pickling.by_value.functions import tests_identity
 from flexiq_mp._pickling.by_value.unsent_globals import UnsentGlobalUsed
+from flexiq_mp._pickling.captured_items import parts_of_item
 from flexiq_mp._pickling.error_records import TracebackFormatter
+from flexiq_mp._pickling.origins import is_user_module
 from flexiq_mp._pickling.packed import Packed
-from flexiq_mp._pickling.pickler import Pickler, define
+from flexiq_mp._pickling.pickler import Pickler, ValuePickler, define
 from flexiq_mp._pickling.reading import PICKLING_ERRORS, failure, read, read_each
 from flexiq_mp._pickling.registry import DefinitionRegistry, Stored, live
 from flexiq_mp._pickling.shared_arrays import SharedArrays
@@ -116,13 +120,31 @@ class Serializer:
     def dump(self, obj: object, role: str = generators.CODE) -> Payload:
         """Pickle a function, or anything else, with all that it captures."""
         pickler = Pickler(self.registry)
+        pickler.by_identity = [] if self.registry.captured else None
         try:
             generators.dump(pickler, obj, role)
+            pickler.end_with_table()
         except PICKLING_ERRORS as cause:
             raise self._pickling_failure(obj, cause) from cause
         if self.registry.lookups:
             self.registry.unsearched.append(obj)
         return pickler.sink.payload()
+
+    def referrer_for(self, sample: object) -> Callable[[Any], Any] | None:
+        """Give `CapturedItems.refer`, if items like this one may be objects that the code holds."""
+        if not (captured := self.registry.captured) or type(sample) in SCALARS:
+            return None
+        kinds = [*map(type, (sample, *parts_of_item(sample)))]
+        own = [kind for kind in kinds if is_user_module(kind.__module__)]
+        with contextlib.suppress(*PICKLING_ERRORS):  # It fails in its turn.
+            if own:  # Their methods may read globals.
+                ValuePickler(self.registry).dump(own)
+            if captured.unpickled and (own or tests_identity(captured.unpickled[0])):
+                scratch = Serializer.caller()
+                scratch.streams.is_enabled, scratch.registry.captured = False, captured
+                code, captured.unpickled = captured.unpickled, []
+                scratch.dump(code)
+        return captured.refer if captured.known else None
 
     def _pickling_failure(self, obj: object, cause: BaseException) -> BaseException:
         from flexiq_mp._pickling.diagnose import find_unpicklable
@@ -157,6 +179,8 @@ class Serializer:
         within = range(len(values)) if within is None else within
         has_pickles = snapshots and self._snapshotter.has_pickles
         writer = BlockWriter(self.registry, has_pickles, None if snapshots else values, strict)
+        if within and not snapshots:
+            writer.refer = self.referrer_for(values[within.start])
         for block in writer.cut(values, start, within):
             # The snapshot of a future has been searched, at `submit`.
             if self.registry.lookups and not (snapshots and self.streams.is_for_futures):

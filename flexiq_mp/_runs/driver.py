@@ -32,6 +32,7 @@ from flexiq_mp._store.claims import Claim
 from flexiq_mp.errors import FlexiqError, SerializationError, StoreError
 
 _MIN_PORTION, _PORTION_GROWTH = 2_048, 3
+_MIN_LISTED = 16_384
 _BULK_SCALE = 3
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT
 _MIN_ROOM = 64 << 20
@@ -291,6 +292,9 @@ class MapDriver:
         behind = self._delivered if self._lazy else self.buffer.settled
         room = self._read_ahead.room(source.position - behind, self._manager.slots)
         try:
+            if room and source.is_in_memory and not self._lazy:
+                # Its reads are bounded by bytes. Each short block would repeat what items share.
+                room = max(room, _MIN_LISTED)
             if room:
                 source.read_portion(room, self.add_items)
         except Exception as error:

@@ -167,7 +167,8 @@ class RunManager:
                 roots = [plan for plan in builder.spec.nodes if not plan.after]
                 may_wait = not (builder.is_stored or roots[1:] or (source and not source.position))
                 self.start(session, config, request if may_wait else None)
-            if not has_files and not self.mode.is_inline:
+            captured = builder.serializer.registry.captured  # A retry's function may hold them too.
+            if not (has_files or self.mode.is_inline or (captured and captured.known)):
                 session.names = session.serializer.registry.named or None
                 del session.serializer  # It is most of what a waiting run would cost.
         return session

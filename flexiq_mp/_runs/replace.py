@@ -16,6 +16,7 @@ from flexiq_mp._model.options import check_callable
 from flexiq_mp._model.payloads import Payload
 from flexiq_mp._model.records import WORLD, NodeKind, NodeRecord, RunKind, RunRecord
 from flexiq_mp._model.states import NodeState
+from flexiq_mp._pickling.captured_items import CapturedItems
 from flexiq_mp._pickling.registry import Stored
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._runs.call_setup import check_signature
@@ -135,6 +136,9 @@ def replace_function(
     """
     check_callable("fn", fn)
     store, serializer, name = session.claim.store, session.serializer, node.plan.name
+
+    if record.kind is not RunKind.WORKFLOW:
+        serializer.registry.captured = serializer.registry.captured or CapturedItems()
 
     def load(name: str) -> Any:
         return serializer.load(store.read(queries.function, record.key, name))

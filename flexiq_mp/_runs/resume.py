@@ -286,9 +286,11 @@ class Resumer:
             ):
                 self._changed(f"{source.place_of(changed[0])} changed", is_input=True)
             else:
+                captured = self._serializer.registry.captured
                 if chunk.lines and is_same:
                     self._lines[at] = chunk.lines[0]
-                elif chunk.lines:  # The same rows may lie on other lines, or in other files.
+                elif chunk.lines or (captured and captured.known and not is_same):
+                    # The same rows may lie on other lines, and items refer to this call's code.
                     replacements.add((chunk._replace(fingerprint={}), True))
                 continue
             return at, chunk

@@ -36,6 +36,7 @@ from flexiq_mp._model.records import (
 )
 from flexiq_mp._model.states import RunState
 from flexiq_mp._pickling import generators
+from flexiq_mp._pickling.captured_items import CapturedItems
 from flexiq_mp._pickling.serializer import Serializer
 from flexiq_mp._runs.call_setup import CallSetup, check_signature
 from flexiq_mp._runs.environment import current_environment, current_settings
@@ -244,6 +245,8 @@ class RunBuilder:
             if "files" in self.settings:
                 self.settings["files"] += shared_paths(kwargs.values())
         stored = with_kwargs(fn, kwargs)
+        captured = self.serializer.registry.captured = CapturedItems()
+        captured.unpickled = [] if self.mode.pickles_code else [fn, kwargs]
         if self.mode.is_inline:
             for each in (fn, *kwargs.values()):
                 self.serializer.streams.hold(each)

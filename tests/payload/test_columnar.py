@@ -125,6 +125,7 @@ def test_a_repeated_row_is_pickled_once(link):
     (block,) = cut(link, rows + rows[:30])
     values, _ = link.worker.unpack(block)
     assert len(set(map(id, values))) == 150
+    assert not has_columns(cut(link, rows * 100))
 
 
 class Span(tuple):

@@ -472,24 +472,6 @@ def test_real_libraries(project, library, change, task):
     project(f"import {library}\n{change}\nsame(lambda x: {task})")
 
 
-REFUSED = """
-    def refusal(call):
-        try:
-            call()
-        except (fq.WorkerStartError, fq.SerializationError) as error:
-            return str(error)
-        raise AssertionError("not refused")
-"""
-
-
-@pytest.fixture
-def refusing(with_shop):
-    """As `with_shop`, and the script has `refusal(call)`, which gives the message."""
-    return lambda script, **modules: with_shop(
-        textwrap.dedent(REFUSED) + textwrap.dedent(script), **modules
-    )
-
-
 @pytest.mark.parametrize(
     ("target", "task"),
     [
@@ -500,8 +482,8 @@ def refusing(with_shop):
         ("own.Client.get", "own.task"),
     ],
 )
-def test_a_mock_is_refused_and_what_it_stands_for_is_never_called(refusing, target, task):
-    refusing(
+def test_a_mock_is_refused_and_what_it_stands_for_is_never_called(with_shop, target, task):
+    with_shop(
         f"""
         import mall, own, shop
         from unittest import mock
@@ -522,8 +504,8 @@ def test_a_mock_is_refused_and_what_it_stands_for_is_never_called(refusing, targ
     )
 
 
-def test_a_mock_stops_only_the_task_that_uses_it(refusing):
-    refusing(
+def test_a_mock_stops_only_the_task_that_uses_it(with_shop):
+    with_shop(
         """
         import json, own, pathlib
         from unittest import mock
@@ -552,8 +534,8 @@ def test_a_mock_stops_only_the_task_that_uses_it(refusing):
     )
 
 
-def test_a_worker_keeps_its_own_clock_and_a_mock_is_not_mistaken_for_a_value(refusing):
-    refusing(
+def test_a_worker_keeps_its_own_clock_and_a_mock_is_not_mistaken_for_a_value(with_shop):
+    with_shop(
         """
         import logging, own, time
         from unittest import mock
@@ -610,8 +592,8 @@ def test_a_mock_that_workers_make_too_is_no_obstacle(project):
     )
 
 
-def test_a_value_that_cannot_be_pickled_is_refused_until_an_initializer_makes_it(refusing):
-    refusing(
+def test_a_value_that_cannot_be_pickled_is_refused_until_an_initializer_makes_it(with_shop):
+    with_shop(
         """
         import mall, shop, threading
 
@@ -720,8 +702,8 @@ def test_a_future_is_refused_after_a_compiled_setter_that_an_earlier_one_precede
     )
 
 
-def test_registering_a_class_from_elsewhere_with_an_abc_is_refused(refusing):
-    refusing(
+def test_registering_a_class_from_elsewhere_with_an_abc_is_refused(with_shop):
+    with_shop(
         """
         import decimal, numbers
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import marshal
 import sys
@@ -45,6 +46,7 @@ class _Analysis(NamedTuple):
     globals_read: tuple[str, ...]
     names: frozenset[str]  # of the globals and attributes, also those of inner functions
     lists_subclasses: bool
+    tests_identity: bool
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -95,7 +97,21 @@ def _analyse(code: CodeType, filename: str) -> _Analysis:
         tuple(dict.fromkeys(needed)),
         frozenset(name for each in codes for name in each.co_names),
         hierarchy.mentions_subclasses(code),
+        "id" in needed or any(map(_is_identity_test, instructions, instructions[1:])),
     )
+
+
+def _is_identity_test(operand: Instruction, test: Instruction) -> bool:
+    """Whether these end `a is b`, where `b` is not such as `None` or `int`."""
+    is_builtin = operand.opname in _GLOBAL_LOADS and hasattr(builtins, operand.argval)
+    return test.opname == "IS_OP" and "CONST" not in operand.opname and not is_builtin
+
+
+def tests_identity(function: Any) -> bool:
+    """Whether this is one of the user's functions, and may ask if two objects are the same."""
+    if type(function) is not FunctionType or not is_user_module(function.__module__):
+        return False
+    return _analyse(function.__code__, function.__code__.co_filename).tests_identity
 
 
 def check_python(sender: str) -> None:
