@@ -70,9 +70,16 @@ class Call:
         """`more` has any further iterables, whose items are further arguments."""
         check_callable("fn", fn)  # first, in case the arguments are swapped
         items, length = items_of([items, *more])
-        call = cls(options, len(items) if is_listed(items) else 0)
+        listed = items if is_listed(items) else None
+        call = cls(options, len(listed or ()))
         builder = call._builder.for_map(
-            fn, options.task, kind, iterables=1 + len(more), fold=fold, skips=options.skips
+            fn,
+            options.task,
+            kind,
+            iterables=1 + len(more),
+            fold=fold,
+            skips=options.skips,
+            listed=listed,
         )
         call._manager.check(builder)
         total = length if options.total is None else options.total

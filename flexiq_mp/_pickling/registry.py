@@ -112,6 +112,7 @@ class DefinitionRegistry:
         self.streams: Any = None  # its serializer's `generators.Streams`
         self.captured: Any = None  # the caller's `CapturedItems`, in a map
         self.captured_tables: dict[str, dict[int, Any]] = {}  # loaded ones, by name and number
+        self.compared: dict[int, tuple[Any, Any]] = {}  # with those, while a block is loaded
         self.shared_arrays: SharedArrays | None = None
         # By id, what every `ValuePickler` has learned of types and of importable code.
         self.value_reducers: dict[int, tuple[type, Any]] = {}

@@ -14,7 +14,7 @@ from flexiq_mp._pickling import error_records, failures, generators, item_global
 from flexiq_mp._pickling.block_writer import BlockWriter
 from flexiq_mp._pickling.by_value.functions import tests_identity
 from flexiq_mp._pickling.by_value.unsent_globals import UnsentGlobalUsed
-from flexiq_mp._pickling.captured_items import parts_of_item
+from flexiq_mp._pickling.captured_items import kinds_in
 from flexiq_mp._pickling.error_records import TracebackFormatter
 from flexiq_mp._pickling.origins import is_user_module
 from flexiq_mp._pickling.packed import Packed
@@ -132,19 +132,20 @@ class Serializer:
 
     def referrer_for(self, sample: object) -> Callable[[Any], Any] | None:
         """Give `CapturedItems.refer`, if items like this one may be objects that the code holds."""
-        if not (captured := self.registry.captured) or type(sample) in SCALARS:
+        if not (captured := self.registry.captured):
             return None
-        kinds = [*map(type, (sample, *parts_of_item(sample)))]
-        own = [kind for kind in kinds if is_user_module(kind.__module__)]
+        own = [kind for kind in kinds_in(sample) if is_user_module(kind.__module__)]
         with contextlib.suppress(*PICKLING_ERRORS):  # It fails in its turn.
             if own:  # Their methods may read globals.
                 ValuePickler(self.registry).dump(own)
-            if captured.unpickled and (own or tests_identity(captured.unpickled[0])):
+            if captured.unpickled and (
+                own or sample is None or tests_identity(captured.unpickled[0])
+            ):
                 scratch = Serializer.caller()
                 scratch.streams.is_enabled, scratch.registry.captured = False, captured
                 code, captured.unpickled = captured.unpickled, []
                 scratch.dump(code)
-        return captured.refer if captured.known else None
+        return captured.refer if captured.may_include(sample) else None
 
     def _pickling_failure(self, obj: object, cause: BaseException) -> BaseException:
         from flexiq_mp._pickling.diagnose import find_unpicklable
@@ -233,6 +234,8 @@ class Serializer:
             if stop == sys.maxsize:
                 raise error from cause
             return [None] * (stop - start), dict.fromkeys(range(start, stop), error)
+        finally:
+            self.registry.compared.clear()
         if payload.attached is not None:
             values = [WithPayloads(values[0], payload.attached)]
         if stop - start != len(values):

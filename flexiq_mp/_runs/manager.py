@@ -168,7 +168,7 @@ class RunManager:
                 may_wait = not (builder.is_stored or roots[1:] or (source and not source.position))
                 self.start(session, config, request if may_wait else None)
             captured = builder.serializer.registry.captured  # A retry's function may hold them too.
-            if not (has_files or self.mode.is_inline or (captured and captured.known)):
+            if not (has_files or self.mode.is_inline or (captured and captured.numbers)):
                 session.names = session.serializer.registry.named or None
                 del session.serializer  # It is most of what a waiting run would cost.
         return session

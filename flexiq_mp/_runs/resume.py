@@ -289,7 +289,7 @@ class Resumer:
                 captured = self._serializer.registry.captured
                 if chunk.lines and is_same:
                     self._lines[at] = chunk.lines[0]
-                elif chunk.lines or (captured and captured.known and not is_same):
+                elif chunk.lines or (captured and captured.numbers and not is_same):
                     # The same rows may lie on other lines, and items refer to this call's code.
                     replacements.add((chunk._replace(fingerprint={}), True))
                 continue

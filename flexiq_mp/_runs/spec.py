@@ -227,12 +227,14 @@ class RunBuilder:
         iterables: int = 1,
         fold: tuple[Any, ...] | None = None,
         skips: bool = False,
+        listed: Sequence[Any] | None = None,
     ) -> RunBuilder:
         """Describe a run that calls `fn` on each item.
 
         `result_affecting` has the options of a file job that decide its results. With several
         `iterables`, each item is a tuple of as many arguments. A `reduce` gives its `fold` as
-        `Fold.of` takes it, and says if it `skips` failed items.
+        `Fold.of` takes it, and says if it `skips` failed items. `listed` has the items, if they
+        are in memory.
         """
         check_callable("fn", fn)
         name, kwargs = name_of(fn), self._setup.kwargs if self._setup else {}
@@ -245,7 +247,7 @@ class RunBuilder:
             if "files" in self.settings:
                 self.settings["files"] += shared_paths(kwargs.values())
         stored = with_kwargs(fn, kwargs)
-        captured = self.serializer.registry.captured = CapturedItems()
+        captured = self.serializer.registry.captured = CapturedItems(listed)
         captured.unpickled = [] if self.mode.pickles_code else [fn, kwargs]
         if self.mode.is_inline:
             for each in (fn, *kwargs.values()):

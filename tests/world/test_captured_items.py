@@ -60,6 +60,11 @@ def test_inside_pairs_and_rows_and_of_any_kind(with_bodies):
         """
         check(lambda pair: weights[pair[1]] - pair[0], lambda: enumerate(bodies))
         check(lambda pair: [*map(weights.get, pair)], lambda: [*itertools.pairwise(bodies)])
+        nested = lambda: enumerate(itertools.pairwise(bodies))
+        for make in nested, lambda: [*nested()]:
+            check(lambda pair: [*map(weights.get, pair[1])], make)
+        for make in (lambda: [None, *bodies]), (lambda: iter([None, *bodies])):
+            check(lambda body: weights.get(body), make)
         check(lambda row: weights[row["body"]], lambda: ({"body": each} for each in bodies))
         for make in Record, lambda n: {"mass": n}, lambda n: [n], lambda n: (n, 0):
             twins = [make(n % 2) for n in range(60)]
@@ -79,12 +84,51 @@ def test_an_item_is_its_value_when_yielded_and_a_result_is_a_copy(with_bodies):
         masses = fq.map(lambda body: (body.mass, len(bodies)), growing(), workers=int(sys.argv[1]))
         assert [mass for mass, _ in masses] == [0, 1, 2]
 
+        def logging():
+            bodies[1].log.clear()
+            for n in range(3):
+                bodies[1].log.append(n)
+                yield bodies[1]
+
+        bodies[1].log = []
+        task = lambda body: (len(body.log), len(bodies))
+        logs = fq.map(task, logging(), workers=int(sys.argv[1]))
+        assert [length for length, _ in logs] == [1, 2, 3]
+
         def doubled(body):
             body.mass = 2 * weights[body]
             return body
 
         results = fq.map(doubled, bodies, workers=int(sys.argv[1]))
         assert [each.mass for each in results] == [*range(0, 140, 2)]
+        """
+    )
+
+
+def test_another_attempt_does_not_meet_the_changes_of_the_first(with_bodies):
+    with_bodies(
+        """
+        def grow(batch):
+            for body in batch:
+                body.mass += len(bodies)
+            assert all(body.mass != 72 for body in batch)
+            return [body.mass for body in batch]
+
+        options = {"batch_size": 4, "on_error": "skip", "max_retries": 1}
+        assert fq.map(grow, bodies[:4], workers=int(sys.argv[1]), **options) == [70, 71, 73]
+        """
+    )
+
+
+def test_linked_objects_are_compared_once_and_keep_their_links(with_bodies):
+    with_bodies(
+        """
+        import numpy as np
+
+        for at, body in enumerate(bodies):
+            body.near, body.first = {bodies[at // 2], bodies[0]}, bodies[0]
+            body.place, body.record = np.arange(3) * at, Record(float("nan"))
+        check(lambda body: sorted(map(weights.get, body.near)) + [weights[body]], lambda: bodies)
         """
     )
 

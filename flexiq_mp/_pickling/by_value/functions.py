@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
 import marshal
 import sys
@@ -46,7 +45,7 @@ class _Analysis(NamedTuple):
     globals_read: tuple[str, ...]
     names: frozenset[str]  # of the globals and attributes, also those of inner functions
     lists_subclasses: bool
-    tests_identity: bool
+    identity_operands: frozenset[str]  # the global that each `a is b` ends with, or ""
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -97,21 +96,29 @@ def _analyse(code: CodeType, filename: str) -> _Analysis:
         tuple(dict.fromkeys(needed)),
         frozenset(name for each in codes for name in each.co_names),
         hierarchy.mentions_subclasses(code),
-        "id" in needed or any(map(_is_identity_test, instructions, instructions[1:])),
+        frozenset([*_identity_operands(instructions), *[""] * ("id" in needed)]),
     )
 
 
-def _is_identity_test(operand: Instruction, test: Instruction) -> bool:
-    """Whether these end `a is b`, where `b` is not such as `None` or `int`."""
-    is_builtin = operand.opname in _GLOBAL_LOADS and hasattr(builtins, operand.argval)
-    return test.opname == "IS_OP" and "CONST" not in operand.opname and not is_builtin
+def _identity_operands(instructions: list[Instruction]) -> Iterator[str]:
+    operand: Instruction | None = None
+    for each in instructions:
+        if each.opname == "IS_OP" and operand and "CONST" not in operand.opname:
+            yield operand.argval if operand.opname in _GLOBAL_LOADS else ""
+        if each.opname not in _ATTRIBUTE_LOADS and each.opname not in FILLER_OPCODES:
+            operand = each
 
 
 def tests_identity(function: Any) -> bool:
-    """Whether this is one of the user's functions, and may ask if two objects are the same."""
+    """Whether this is one of the user's functions, and may ask if two of its values are one object.
+
+    A test for a marker, a class or a member of a module or an enumeration does not count.
+    """
     if type(function) is not FunctionType or not is_user_module(function.__module__):
         return False
-    return _analyse(function.__code__, function.__code__.co_filename).tests_identity
+    names = _analyse(function.__code__, function.__code__.co_filename).identity_operands
+    kinds = (type(function.__globals__.get(name, object)) for name in names)
+    return "" in names or not all(k is object or issubclass(k, type | ModuleType) for k in kinds)
 
 
 def check_python(sender: str) -> None:
