@@ -134,6 +134,8 @@ class Serializer:
         """Give `CapturedItems.refer`, if items like this one may be objects that the code holds."""
         if not (captured := self.registry.captured):
             return None
+        if type(sample) in SCALARS and not (captured.numbers or captured.unpickled):
+            return None
         own = [kind for kind in kinds_in(sample) if is_user_module(kind.__module__)]
         with contextlib.suppress(*PICKLING_ERRORS):  # It fails in its turn.
             if own:  # Their methods may read globals.

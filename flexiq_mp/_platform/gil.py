@@ -34,7 +34,7 @@ def end_urgent() -> None:
 
 def give_way() -> None:
     """Wait for any urgent work of another thread. Call it every few milliseconds."""
-    for thread, (began, ended) in _urgent.copy().items():
+    for thread, (began, ended) in _urgent.copy().items() if _urgent else ():
         age = time.monotonic() - began
         if _MIN_SECONDS < age < _MAX_SECONDS and thread != threading.get_ident():
             ended.wait(_MAX_SECONDS - age)

@@ -117,6 +117,8 @@ def tests_identity(function: Any) -> bool:
     if type(function) is not FunctionType or not is_user_module(function.__module__):
         return False
     names = _analyse(function.__code__, function.__code__.co_filename).identity_operands
+    if not names:
+        return False
     kinds = (type(function.__globals__.get(name, object)) for name in names)
     return "" in names or not all(k is object or issubclass(k, type | ModuleType) for k in kinds)
 
