@@ -88,6 +88,7 @@ class CapturedItems:
 
 
 def kinds_in(item: Any) -> list[type]:
+    """List the classes of an item and of its members."""
     return [*map(type, _with_members(item))]
 
 

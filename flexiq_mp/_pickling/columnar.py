@@ -127,7 +127,7 @@ def _fields(tuples: list[Any], pickler: Pickler) -> list[object]:
 
 
 def _columns(rows: Iterable[Any], count: int, width: int, pickler: Pickler) -> list[object]:
-    """The rows are not kept, as so many new objects would set off the garbage collector."""
+    """Turn rows into columns. To keep the rows would set off the garbage collector."""
     if not 0 < width <= _MAX_WIDTH:
         raise _Unsuited
     cells = [*islice(chain.from_iterable(rows), count * width + 1)]

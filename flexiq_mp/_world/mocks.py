@@ -30,7 +30,7 @@ def mock_in(value: Any) -> Any:
 
 
 def reduce_mock(_: object, mock: Any) -> Reduction:
-    """With the checksum, a worker keeps a mock that its own import has set up alike."""
+    """Reduce a mock to a placeholder. By the checksum, a worker keeps its own if that is alike."""
     checksum = short_checksum(repr(sorted(_set_up(mock, "", set()))).encode())
     return rebuild, ("mock", attributes(mock).get("_mock_name") or "mock", checksum)
 
@@ -53,7 +53,7 @@ def _load(registry: object, name: str, checksum: str) -> Placeholder:
 
 
 class Placeholder:
-    """Raises when a task uses it.
+    """A mock's stand-in in a worker, which raises when a task uses it.
 
     The worker's own code and imports get its `original`, which the standard library's have.
     """
